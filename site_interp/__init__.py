@@ -1,0 +1,16 @@
+"""Which attention heads do a task? Soft Injection of Task Embeddings, on TransformerLens.
+
+    import site_interp as si
+
+    model = si.load_model("HuggingFaceTB/SmolLM2-135M")
+    task = si.load_task("demo-plural")
+    injection = si.fit(model, task)
+    si.evaluate(model, task, injection).accuracy
+
+Names are imported at first use, so that `import site_interp` does not import torch.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Tasks, prompts and scoring. Nothing here imports torch."""

@@ -1,0 +1,78 @@
+"""Finding tasks by name, by path or from pairs."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from site_interp.data import builtin, catalogue
+from site_interp.data.readers import read_task
+from site_interp.data.task import Task, by_name
+from site_interp.errors import TaskError
+from site_interp.files import PathLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load_task(
+    source: PathLike | Task | Iterable[Any],
+    *,
+    name: str | None = None,
+    case_sensitive: bool | None = None,
+) -> Task:
+    """A task from a name in `list_tasks()`, a JSON file, a folder of splits or Python pairs.
+
+        load_task("antonym")
+        load_task("my_task.json")
+        load_task([("hot", "cold"), ...], name="opposites")
+
+    A known name wins over a file or folder of that name; write `./antonym` for the latter.
+    """
+    if isinstance(source, Task):
+        task = source
+    elif isinstance(source, str) and source in builtin.ENTRIES:
+        task = builtin.load(source)
+    elif isinstance(source, str) and source in catalogue.entries():
+        task = catalogue.load(source)
+    elif isinstance(source, str | os.PathLike):
+        task = read_task(_existing(source), name)
+    else:
+        task = Task.from_pairs(source, name=name or "task")
+    changes: dict[str, Any] = {"name": name, "case_sensitive": case_sensitive}
+    changes = {key: value for key, value in changes.items() if value is not None}
+    return dataclasses.replace(task, **changes) if changes else task
+
+
+def load_tasks(sources: str | Iterable[PathLike | Task]) -> list[Task]:
+    """Several tasks. The names `paper`, `six`, `twelve` and `builtin` each stand for a group."""
+    groups: dict[str, Iterable[str]] = {
+        "paper": catalogue.entries(),
+        "six": catalogue.SIX_SHORT,
+        "twelve": catalogue.TWELVE_SHORT,
+        "builtin": builtin.ENTRIES,
+    }
+    members: list[PathLike | Task] = []
+    for source in [sources] if isinstance(sources, str) else sources:
+        members += groups.get(source, [source]) if isinstance(source, str) else [source]
+    return list(by_name(map(load_task, dict.fromkeys(members))).values())
+
+
+def list_tasks() -> "pd.DataFrame":
+    """The name, origin, kind and description of every task that loads by name."""
+    import pandas as pd
+
+    rows = [(name, "builtin", e.kind, e.description) for name, e in builtin.ENTRIES.items()]
+    rows += [(name, "paper", e["kind"], e["description"]) for name, e in catalogue.entries().items()]
+    return pd.DataFrame(rows, columns=["name", "origin", "kind", "description"])
+
+
+def _existing(source: PathLike) -> Path:
+    path = os.path.expanduser(source)
+    if os.path.exists(path):
+        return Path(path)
+    close = difflib.get_close_matches(path.lower(), [*catalogue.entries(), *builtin.ENTRIES], n=3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "`site-interp tasks` lists the names."
+    raise TaskError(f"There is no task, file or folder named {path!r}. {hint}")

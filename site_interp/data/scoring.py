@@ -1,0 +1,85 @@
+"""Whether generated text answers an item, and how early that is known."""
+
+from dataclasses import dataclass
+
+from site_interp.data.task import Task
+from site_interp.errors import OptionError
+
+METRICS = ("accuracy", "exact_accuracy")
+
+
+def require_metric(metric: str) -> None:
+    if metric not in METRICS:
+        raise OptionError(f"metric must be 'accuracy' or 'exact_accuracy', not {metric!r}.")
+
+
+def answer_of(text: str) -> str:
+    """The first non-empty line, stripped."""
+    return text.lstrip().partition("\n")[0].strip()
+
+
+def line_ended(text: str) -> bool:
+    """Whether the answer's line is complete."""
+    return "\n" in text.lstrip()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores generated text against one target."""
+
+    target: str
+    case_sensitive: bool = False
+    paper_scoring: bool = False
+
+    @classmethod
+    def of(cls, task: Task, target: str) -> "Scorer":
+        return cls(target.strip(), task.case_sensitive, task.paper_scoring)
+
+    def correct(self, text: str) -> bool:
+        """The paper's rule: the answer starts with the target."""
+        return self._normal(answer_of(text)).startswith(self._normal(self.target))
+
+    def exact(self, text: str) -> bool:
+        return answer_of(text) == self.target
+
+    def correct_is_settled(self, text: str) -> bool:
+        """Whether `correct` stays the same, whatever is generated after `text`."""
+        if line_ended(text):
+            return True
+        start = _settled_start(text)
+        readings = [start]
+        if self.paper_scoring:  # a last "S" or "St" may yet become "St.", which reads as "Saint"
+            readings += [start + rest for end, rest in _SAINT if start.endswith(end)]
+        return {self._verdict(reading) for reading in readings} in ({True}, {False})
+
+    def exact_is_settled(self, text: str) -> bool:
+        return line_ended(text) or not self.target.startswith(_settled_start(text))
+
+    def both_are_settled(self, text: str) -> bool:
+        return self.exact_is_settled(text) and self.correct_is_settled(text)
+
+    def _verdict(self, start: str) -> bool | None:
+        answer, target = self._normal(start), self._normal(self.target)
+        if answer.startswith(target):
+            return True
+        can_grow = not (self._cuts and "(" in start)
+        return None if can_grow and target.startswith(answer) else False
+
+    @property
+    def _cuts(self) -> bool:
+        return self.paper_scoring and not self.target.startswith("(")
+
+    def _normal(self, text: str) -> str:
+        if self.paper_scoring:
+            text = text.replace("St.", "Saint")
+        if self._cuts:
+            text = text.partition("(")[0].strip()
+        return text if self.case_sensitive else text.casefold()
+
+
+_SAINT = (("S", "t."), ("St", "."))
+
+
+def _settled_start(text: str) -> str:
+    """The unfinished answer without a character whose bytes are still coming."""
+    return text.rstrip("\ufffd").strip()

@@ -1,0 +1,162 @@
+"""A task: input-output pairs in three splits."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, NamedTuple
+
+from site_interp.errors import OptionError, TaskError, require_count
+from site_interp.files import digest
+
+SPLITS = ("train", "valid", "test")
+
+
+class Example(NamedTuple):
+    input: str
+    output: str
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Task:
+    """Examples in `train`, `valid` and `test`, and how answers are scored.
+
+        task = Task.from_pairs([("hot", "cold"), ("tall", "short"), ...], name="opposites")
+
+    `case_sensitive` defaults to whether most answers differ from their inputs only by case.
+    `paper_scoring` turns on the extra leniency that the paper gives its own 57 tasks.
+    """
+
+    name: str
+    train: tuple[Example, ...]
+    valid: tuple[Example, ...]
+    test: tuple[Example, ...]
+    case_sensitive: bool
+    kind: str
+    description: str
+    paper_scoring: bool
+
+    def __init__(
+        self,
+        name: str,
+        train: Iterable[Any],
+        valid: Iterable[Any],
+        test: Iterable[Any],
+        *,
+        case_sensitive: bool | None = None,
+        kind: str = "custom",
+        description: str = "",
+        paper_scoring: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise OptionError(f"A task's name must be some text, not {name!r}.")
+        splits = {
+            split: to_examples(rows, f"{name}, {split} split")
+            for split, rows in zip(SPLITS, (train, valid, test), strict=True)
+        }
+        if case_sensitive is None:
+            pairs = [(x.strip(), y.strip()) for rows in splits.values() for x, y in rows]
+            recased = sum(x != y and x.casefold() == y.casefold() for x, y in pairs)
+            case_sensitive = 2 * recased > len(pairs)
+        vars(self).update(
+            splits,
+            name=name,
+            case_sensitive=case_sensitive,
+            kind=kind,
+            description=description,
+            paper_scoring=paper_scoring,
+        )
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[Any], *, name: str = "task", **options: Any) -> "Task":
+        """Split pairs 70/9/21 as the paper does. Other options are those of `Task`."""
+        examples = to_examples(pairs, name)
+        held_out, train = _hold_out(examples)
+        valid, test = _hold_out(held_out)
+        if not (train and valid and test):
+            raise TaskError(
+                f"{name} has {len(examples)} examples; three splits need at least 4, "
+                "and a fit wants 30 or more."
+            )
+        return cls(name, train, valid, test, **options)
+
+    def items(self, split: str, limit: int | None = None) -> tuple[Example, ...]:
+        """The first `limit` examples of a split, which must not be empty."""
+        if split not in SPLITS:
+            raise OptionError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+        if limit is not None:
+            require_count("limit", limit)
+        examples: tuple[Example, ...] = getattr(self, split)
+        if not examples:
+            raise TaskError(f"{self.name} has no examples in its {split} split.")
+        return examples[:limit]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the examples and their splits."""
+        return digest(self.train, self.valid, self.test)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{split}={len(getattr(self, split))}" for split in SPLITS)
+        return f"Task({self.name!r}, {sizes})"
+
+
+def by_name(tasks: Iterable[Task]) -> dict[str, Task]:
+    """Index tasks by name, refusing an empty list and duplicate names."""
+    if isinstance(tasks, Task | str):
+        raise OptionError("Pass a list of tasks, not one task.")
+    named: dict[str, Task] = {}
+    for task in tasks:
+        require_task(task)
+        if task.name in named:
+            raise OptionError(f"Two tasks are named {task.name!r}; give each its own name.")
+        named[task.name] = task
+    if not named:
+        raise OptionError("The list of tasks is empty.")
+    return named
+
+
+def require_task(task: object) -> None:
+    if not isinstance(task, Task):
+        raise OptionError(f"Expected a Task, not a {type(task).__name__}; see load_task.")
+
+
+def to_examples(rows: Iterable[Any], source: str) -> tuple[Example, ...]:
+    """Read (input, output) pairs or {"input", "output"} records; errors count rows from 1."""
+    examples = []
+    for number, row in enumerate(rows, start=1):
+        where = f"{source}, example {number}"
+        if isinstance(row, Mapping):
+            if "input" not in row or "output" not in row:
+                raise TaskError(f'{where} needs the keys "input" and "output"; it has {list(row)}.')
+            row = (row["input"], row["output"])
+        if not isinstance(row, tuple | list) or len(row) != 2:
+            raise TaskError(f"{where} is not an (input, output) pair: {row!r:.60}.")
+        example = Example(_text(row[0], where, "input"), _text(row[1], where, "output"))
+        if not example.output.strip():
+            raise TaskError(f"{where} has an empty answer.")
+        examples.append(example)
+    return tuple(examples)
+
+
+def _text(value: object, where: str, field: str) -> str:
+    if isinstance(value, bool):
+        return str(value)
+    if isinstance(value, Number) and value == value:
+        return str(value)
+    if not isinstance(value, str):
+        raise TaskError(f"{where}: the {field} must be text, not {value!r:.60}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise TaskError(f"{where}: the {field} holds half of a surrogate pair.") from None
+    return value
+
+
+def _hold_out(examples: tuple[Example, ...]) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
+    """The paper's split: a fixed permutation's first 30%, rounded up, and the rest."""
+    import numpy as np
+
+    shuffled = tuple(examples[i] for i in np.random.RandomState(32).permutation(len(examples)))
+    cut = -(-3 * len(examples) // 10)
+    return shuffled[:cut], shuffled[cut:]

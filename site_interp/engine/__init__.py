@@ -1,0 +1,1 @@
+"""Running models on shared prefixes. The engine knows no method of fitting."""

@@ -1,0 +1,73 @@
+"""Keys and values by slot, and the view of them that a model gets for one pass."""
+
+from typing import Any
+
+import einops
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import DynamicCache
+
+from site_interp.engine.layout import Layout
+
+States = Float[Tensor, "lane kv_head pos d_head"]
+Store = Float[Tensor, "slot kv_head d_head"]
+
+
+class StopPass(Exception):
+    """Ends a forward pass whose remaining work nobody would read."""
+
+
+class Pool:
+    """Every layer's keys and values. Each is allocated at first use, on its layer's device."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._stores: dict[tuple[int, str], Store] = {}
+
+    def store(self, layer: int, kind: str, like: Store) -> Store:
+        if (layer, kind) not in self._stores:
+            self._stores[layer, kind] = like.new_empty(self.capacity, *like.shape[1:])
+        return self._stores[layer, kind]
+
+
+class PassCache(DynamicCache):
+    """Writes a pass's keys and values to the pool, and hands each lane the slots that it reads.
+
+    Writing comes first, so a token can attend to an ancestor in another lane of the same pass.
+    Gradients flow through this pass's keys and values, and never into earlier passes.
+    """
+
+    def __init__(self, pool: Pool, layout: Layout, stop_layer: int | None = None) -> None:
+        super().__init__()
+        self._pool, self._stop_layer = pool, stop_layer
+        self._lanes = len(layout.keys)
+        slots = layout.slots.ravel()[: layout.span.stop - layout.span.start]
+        cell_of = np.full(pool.capacity, -1)
+        cell_of[slots] = np.arange(len(slots))
+        sources = cell_of[layout.keys.ravel()]
+        places = (sources >= 0).nonzero()[0]
+        indices = (slots, layout.keys.ravel(), places, sources[places])
+        self._indices = {torch.device("cpu"): [torch.from_numpy(index) for index in indices]}
+
+    def update(
+        self, key_states: States, value_states: States, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[States, States]:
+        states = self._swap(key_states, layer_idx, "k"), self._swap(value_states, layer_idx, "v")
+        if layer_idx == self._stop_layer:
+            raise StopPass
+        return states
+
+    def _swap(self, states: States, layer: int, kind: str) -> States:
+        if states.device not in self._indices:
+            on_cpu = self._indices[torch.device("cpu")]
+            self._indices[states.device] = [index.to(states.device) for index in on_cpu]
+        slots, keys, places, sources = self._indices[states.device]
+        new = einops.rearrange(states, "lane head pos d -> (lane pos) head d")
+        store = self._pool.store(layer, kind, new)
+        store.index_copy_(0, slots, new.detach()[: len(slots)])
+        read = store.index_select(0, keys)
+        if new.requires_grad:
+            read.index_copy_(0, places, new.index_select(0, sources))
+        return read.unflatten(0, (self._lanes, -1)).transpose(1, 2)

@@ -1,0 +1,104 @@
+"""Loading a model as a TransformerLens bridge."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from site_interp.engine.tokens import remember_tokenizer
+from site_interp.errors import ModelError, OptionError
+from site_interp.files import PathLike
+
+_DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
+
+
+def load_model(
+    name: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "float32",
+) -> TransformerBridge:
+    """A frozen bridge from a Hugging Face name or a folder.
+
+        model = load_model("HuggingFaceTB/SmolLM2-135M")
+
+    `device` defaults to CUDA, then MPS, then the CPU. `dtype` is float32 or bfloat16.
+    """
+    source = os.path.expanduser(name)
+    place, precision = _device(device), to_dtype(dtype)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            module = AutoModelForCausalLM.from_pretrained(
+                source, dtype=precision, attn_implementation="eager"
+            )
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except Exception as error:  # the hub, safetensors and transformers each raise their own kinds
+        raise ModelError(
+            f"Cannot load the model {source!r}: {_first_line(error)} Give a Hugging Face name, or "
+            "a folder with a causal language model and its tokenizer."
+        ) from error
+    return to_bridge(module.to(place), tokenizer)
+
+
+def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
+    """Wrap a transformers model, in place.
+
+    `boot_transformers` is avoided, because on a multimodal checkpoint it can install packages.
+    """
+    name = module.config.name_or_path or type(module).__name__
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = build_bridge_from_module(
+                module,
+                determine_architecture_from_hf_config(module.config),
+                hf_config=copy.deepcopy(module.config),
+                tokenizer=copy.deepcopy(tokenizer),
+                model_name=name,
+            )
+    except ValueError as error:
+        raise ModelError(
+            f"TransformerLens cannot wrap {name} ({type(module).__name__}): "
+            f"{_first_line(error)[:120]}"
+        ) from error
+    remember_tokenizer(model, tokenizer)
+    model.eval()
+    for parameter in (*model.parameters(), *module.parameters()):
+        parameter.requires_grad_(False)
+    return model
+
+
+def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    found = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if found is None:
+        raise OptionError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
+    return found
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    present = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    usable = [kind for kind, count in present.items() if count]
+    try:
+        chosen = torch.device(usable[0] if device is None else device)
+    except RuntimeError:
+        raise OptionError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}.") from None
+    if (chosen.index or 0) >= present.get(chosen.type, 0):
+        raise OptionError(f"This machine has no device {chosen}; it has {', '.join(usable)}.")
+    return chosen
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

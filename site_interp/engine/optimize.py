@@ -1,0 +1,286 @@
+"""Gradient descent on the parameters of hooks, with the model left as it was found."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.engine.state import frozen, hooked
+from site_interp.errors import NonFiniteError, OptionError, require_count
+from site_interp.interventions.protocol import Hook
+from site_interp.progress import progress_bar
+
+Params = dict[str, Tensor]
+Losses = Float[Tensor, "*problem"]
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """The result of `optimize_hooks`."""
+
+    params: Params
+    """The best checkpoint (each problem's own), or the last one if there was no validation."""
+    history: pd.DataFrame
+    """A row for each step (and problem): loss, penalty and, at checkpoints, validation_loss."""
+    checkpoints: dict[int, Params]
+    """The parameters by step, from step 0, on the CPU."""
+    best_step: int | list[int]
+    failures: dict[int, str]
+    """Why each failed problem stopped. Its parameters are those of a checkpoint before that."""
+
+
+def optimize_hooks(
+    model: TransformerBridge,
+    *,
+    params: Mapping[str, Tensor],
+    hooks: Callable[[Params, Any], Iterable[Hook]],
+    batches: Iterable[Any],
+    loss: Callable[[TransformerBridge, Any], Losses],
+    steps: int,
+    lr: float,
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+    penalty: Callable[[Params], Losses] | None = None,
+    validation: Iterable[Any] | None = None,
+    score_checkpoints: Callable[[TransformerBridge, list[Params]], Tensor] | None = None,
+    checkpoint_every: int = 50,
+    sub_batches: Callable[[Any], Iterable[Any]] | None = None,
+    progress: bool = True,
+) -> Optimized:
+    """Fit any parameters, used by any hooks, to any loss.
+
+        fitted = optimize_hooks(
+            model,
+            params={"v": torch.zeros(model.cfg.d_model)},
+            hooks=lambda p, batch: [("blocks.9.hook_resid_post", lambda x, hook: x + p["v"])],
+            batches=[model.to_tokens("The sea is calm tonight.")],
+            loss=lambda model, batch: model(batch, return_type="loss"),
+            steps=100,
+            lr=0.1,
+        )
+
+    Args:
+        params: Initial values. They are copied, and left unchanged.
+        hooks: The forward hooks for a batch, from the current parameters.
+        batches: One a step, drawn with the hooks off. A list or a data loader starts over.
+        loss: Runs the model with the hooks on. It returns one value, or one for each of several
+            independent problems; the first dimension of every parameter is then the problem.
+        optimizer: Called as `optimizer(parameters, lr=lr)`. Problems stay independent only under
+            one that works element by element, as Adam and SGD do.
+        penalty: Added to the loss, in training and when the checkpoint is chosen.
+        validation: Batches whose mean loss chooses the checkpoint.
+        score_checkpoints: Instead of `validation`: called once, at the end and with the hooks off,
+            it returns the validation loss of every checkpoint, as [checkpoint] or
+            [checkpoint, problem].
+        checkpoint_every: Steps between checkpoints. Step 0 and the last step are checkpoints too.
+        sub_batches: Cuts a batch into parts that run one by one. Their losses add up.
+
+    A problem whose loss or gradient turns non-finite stops alone, and is listed in `failures`.
+    When no problem is left, `NonFiniteError` is raised.
+    """
+    require_count("steps", steps, 0)
+    require_count("checkpoint_every", checkpoint_every)
+    if not 0 < lr < math.inf:
+        raise OptionError(f"lr must be a positive number, not {lr!r}.")
+    if not params or not all(torch.is_tensor(p) and p.is_floating_point() for p in params.values()):
+        raise OptionError("params must be a dict of one or more floating-point tensors.")
+    if validation is not None and score_checkpoints is not None:
+        raise OptionError("Give validation or score_checkpoints, not both.")
+    held_out = None if validation is None else list(validation)
+    if held_out == []:
+        raise OptionError("validation holds no batches.")
+
+    objective = _Objective(model, hooks, loss, penalty, sub_batches or (lambda batch: [batch]))
+    with frozen(model), torch.inference_mode(False), torch.no_grad():
+        descent = _Descent(objective, params, optimizer, lr)
+        checkpoints = {0: descent.snapshot()}
+        drawn = _cycle(batches, steps)
+        with progress_bar("Fitting", steps, progress, "step") as bar:
+            for step in range(1, steps + 1):
+                bar.set_postfix(loss=f"{descent.step(next(drawn)):.3f}", refresh=False)
+                if step % checkpoint_every == 0 or step == steps:
+                    checkpoints[step] = descent.snapshot()
+                bar.update()
+        drawn.close()
+
+        placed = [{k: v.to(params[k].device) for k, v in c.items()} for c in checkpoints.values()]
+        scores = None
+        if score_checkpoints is not None:
+            scores = score_checkpoints(model, placed).detach().cpu().double()
+        elif held_out is not None:
+            scores = torch.stack([objective.mean_loss(p, held_out) for p in placed])
+        penalties = torch.stack([objective.penalty_of(p).cpu().double() for p in placed])
+        return _choose(descent, checkpoints, placed, scores, penalties)
+
+
+@dataclass(frozen=True)
+class _Objective:
+    model: TransformerBridge
+    hooks: Callable[[Params, Any], Iterable[Hook]]
+    loss: Callable[[TransformerBridge, Any], Losses]
+    penalty: Callable[[Params], Losses] | None
+    sub_batches: Callable[[Any], Iterable[Any]]
+
+    def total(self, params: Params, batch: Any, backward: bool) -> Losses:
+        """A batch's loss, on the CPU. With `backward`, its gradient is added to the parameters'."""
+        values = []
+        for part in self.sub_batches(batch):
+            with torch.set_grad_enabled(backward), hooked(self.model, self.hooks(params, part)):
+                value = self.loss(self.model, part)
+                if not torch.is_tensor(value) or value.ndim > 1:
+                    raise OptionError("loss must return a tensor: one value, or one a problem.")
+                if backward:
+                    if not value.requires_grad:
+                        raise OptionError(
+                            "The loss does not depend on params. Do the hooks use them, and does "
+                            "the loss run the model through those hook points?"
+                        )
+                    value.sum().backward(inputs=list(params.values()))
+            values.append(value.detach().cpu().double())
+        return torch.stack(values).sum(0)
+
+    def mean_loss(self, params: Params, batches: Sequence[Any]) -> Losses:
+        return torch.stack([self.total(params, batch, False) for batch in batches]).mean(0)
+
+    def penalty_of(self, params: Params) -> Losses:
+        return torch.zeros(()) if self.penalty is None else self.penalty(params)
+
+
+class _Descent:
+    """The parameters as they move, with each problem's losses and fate."""
+
+    def __init__(
+        self,
+        objective: _Objective,
+        params: Mapping[str, Tensor],
+        optimizer: Callable[..., torch.optim.Optimizer],
+        lr: float,
+    ) -> None:
+        self.objective = objective
+        self.params = {name: p.detach().clone().requires_grad_() for name, p in params.items()}
+        self.optimizer = optimizer(list(self.params.values()), lr=lr)
+        self.losses: list[Losses] = []
+        self.penalties: list[Losses] = []
+        self.failed_at: dict[int, int] = {}
+
+    def snapshot(self) -> Params:
+        return {name: p.detach().to("cpu", copy=True) for name, p in self.params.items()}
+
+    def step(self, batch: Any) -> float:
+        """Take one step, and return the mean loss of the problems that are still running."""
+        self.optimizer.zero_grad()
+        losses = self.objective.total(self.params, batch, backward=True)
+        with torch.enable_grad():
+            penalty = self.objective.penalty_of(self.params)
+            if penalty.requires_grad:
+                penalty.sum().backward(inputs=list(self.params.values()))
+        self._require_shapes(losses, penalty)
+        self.losses.append(losses)
+        self.penalties.append(penalty.detach().cpu().double().expand_as(losses))
+
+        sound = self._sound(losses + self.penalties[-1])
+        for problem in (~sound).nonzero().flatten().tolist():
+            self.failed_at.setdefault(problem, len(self.losses))
+        failed = list(self.failed_at)
+        if len(failed) == losses.numel():
+            raise NonFiniteError(_stopped(len(self.losses)))
+        if not failed:
+            self.optimizer.step()
+            return losses.mean().item()
+        kept = [(p, p[failed]) for p in self.params.values() if p.grad is not None]
+        for p, _ in kept:
+            p.grad[failed] = 0  # type: ignore[index]
+        self.optimizer.step()
+        for p, before in kept:
+            p[failed] = before
+        return losses[sound].mean().item()
+
+    def _sound(self, losses: Losses) -> Bool[Tensor, " problem"]:
+        sound = losses.reshape(-1).isfinite()
+        for p in self.params.values():
+            if p.grad is not None:
+                sound &= p.grad.isfinite().reshape(len(sound), -1).all(1).cpu()
+        return sound
+
+    def _require_shapes(self, losses: Losses, penalty: Losses) -> None:
+        if self.objective.penalty is not None and penalty.shape != losses.shape:
+            raise OptionError(
+                f"penalty has shape {list(penalty.shape)}, but loss has {list(losses.shape)}."
+            )
+        for name, p in self.params.items():
+            if p.shape[: losses.ndim] != losses.shape:
+                raise OptionError(
+                    f"loss returned {len(losses)} values, one a problem, but params[{name!r}] has "
+                    f"shape {list(p.shape)}. If there is one problem, return the mean."
+                )
+
+
+def _choose(
+    descent: _Descent,
+    checkpoints: dict[int, Params],
+    placed: list[Params],
+    scores: Tensor | None,
+    penalties: Tensor,
+) -> Optimized:
+    """Pick each problem's checkpoint, and write the history."""
+    steps = torch.tensor(list(checkpoints))
+    known = descent.losses or ([] if scores is None else list(scores)) or [torch.zeros(())]
+    shape = known[0].shape
+    count = math.prod(shape)
+    if scores is not None and scores.shape != (len(steps), *shape):
+        raise OptionError(
+            f"score_checkpoints must return shape {[len(steps), *shape]}, not {list(scores.shape)}."
+        )
+    columns = torch.full((3, len(descent.losses) + 1, count), math.nan, dtype=torch.float64)
+    if descent.losses:
+        columns[0, 1:] = torch.stack(descent.losses).reshape(-1, count)
+        columns[1, 1:] = torch.stack(descent.penalties).reshape(-1, count)
+    if scores is None:
+        merit = -steps.double().unsqueeze(1).repeat(1, count)
+    else:
+        columns[2, steps] = scores.reshape(-1, count)
+        merit = scores.reshape(-1, count) + penalties.reshape(len(steps), -1)
+        merit[~merit.isfinite()] = math.inf
+
+    failures = {problem: _stopped(step) for problem, step in descent.failed_at.items()}
+    for problem, step in descent.failed_at.items():
+        merit[steps >= step, problem] = math.inf
+        columns[:, step + 1 :, problem] = math.nan
+    for problem in merit.isinf().all(0).nonzero().flatten().tolist():
+        failures.setdefault(problem, "The validation loss is NaN or infinite at every checkpoint.")
+    if len(failures) == count:
+        raise NonFiniteError(failures[0])
+
+    best = merit.argmin(0).tolist()
+    index = pd.MultiIndex.from_product(map(range, columns.shape[1:]), names=["step", "problem"])
+    names = ["loss", "penalty", "validation_loss"]
+    history = pd.DataFrame(columns.flatten(1).T.numpy(), index, names).reset_index()
+    if not shape:
+        chosen = {name: p.clone() for name, p in placed[best[0]].items()}
+        history = history.drop(columns="problem")
+        return Optimized(chosen, history, checkpoints, int(steps[best[0]]), failures)
+    chosen = {k: torch.stack([placed[b][k][i] for i, b in enumerate(best)]) for k in placed[0]}
+    return Optimized(chosen, history, checkpoints, steps[best].tolist(), failures)
+
+
+def _stopped(step: int) -> str:
+    return (
+        f"The loss or its gradient is NaN or infinite at step {step}. "
+        "Try a lower learning rate, or dtype float32."
+    )
+
+
+def _cycle(batches: Iterable[Any], steps: int) -> Generator[Any, None, None]:
+    count = 0
+    while True:
+        before = count
+        for batch in batches:
+            count += 1
+            yield batch
+        if count == before:
+            raise OptionError(f"batches ran out after {count} of {steps} steps.")

@@ -1,0 +1,182 @@
+"""The shared prefix: a tree of tokens whose keys and values are each computed once.
+
+An injection touches only the last prompt token, so all earlier tokens are the same for every
+variant of it. `prefill` computes those tokens, without gradients; prompts that start alike share
+their start. `extend` then hangs one token on any path, as often as there are variants or
+generated tokens, and runs them together.
+
+    tree = PrefixTree(model, capacity)
+    prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
+    _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts])
+    for one in passes:
+        logits = one.logits()   # under any hooks; one.layout.cells says which token is where
+
+Every pass is the model's own forward pass, with a cache, a mask and position ids of our making.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.data.recipe import TOKEN_BUDGET
+from site_interp.engine.cache import PassCache, Pool, StopPass
+from site_interp.engine.layout import Layout, Limits, Path, plan, shared_length
+from site_interp.engine.masks import attention_mask, layer_windows
+from site_interp.engine.state import hooked
+from site_interp.engine.tokens import Tokens
+
+
+class PrefixTree:
+    """Room for `capacity` tokens of one model, run in passes that `token_budget` bounds."""
+
+    def __init__(
+        self, model: TransformerBridge, capacity: int, token_budget: int = TOKEN_BUDGET
+    ) -> None:
+        self.model, self.token_budget = model, token_budget
+        self.pool = Pool(capacity)
+        self.tokens = np.zeros(capacity, dtype=np.int64)
+        self.used = 0
+        self.windows = layer_windows(model.original_model.config)
+        weight = model.original_model.get_input_embeddings().weight
+        self.dtype, self.device = weight.dtype, weight.device
+
+    @property
+    def room(self) -> int:
+        return self.pool.capacity - self.used
+
+    def insert(
+        self, sequences: Sequence[Tokens], *, share: bool = True
+    ) -> tuple[list[Path], Iterator["Pass"]]:
+        """Each sequence's path, and the passes that compute them, to be run in order.
+
+        With `share=False` the sequences have one length, and each is a whole row of a batch.
+        """
+        order = range(len(sequences))
+        paths: dict[int, Path] = {}
+        new: list[Path] = []
+        last = last_path = np.empty(0, dtype=np.int32)
+        for i in sorted(order, key=sequences.__getitem__) if share else order:
+            tokens = np.array(sequences[i], dtype=np.int32)
+            common = shared_length(last, tokens) if share else 0
+            paths[i] = np.concatenate([last_path[:common], self._allocate(tokens[common:])])
+            new += [paths[i][: end + 1] for end in range(common, len(tokens))]
+            last, last_path = tokens, paths[i]
+        return [paths[i] for i in order], self._passes(new, None if share else len(last))
+
+    def prefill(self, sequences: Sequence[Tokens]) -> list[Path]:
+        """Compute the sequences' keys and values, and return their paths."""
+        paths, passes = self.insert(sequences)
+        with torch.no_grad():
+            for one in passes:
+                one.run(cache_only=True)
+        return paths
+
+    def extend(
+        self,
+        paths: Sequence[Path],
+        tokens: Sequence[int],
+        *,
+        width: int | None = None,
+        gradients: bool = False,
+    ) -> tuple[list[Path], Iterator["Pass"]]:
+        """One token after each path: the longer paths, and the passes that compute them.
+
+        Keep paths with the same prefix next to each other. `width=1` makes each token a row.
+        """
+        slots = self._allocate(tokens)
+        longer = [np.concatenate([path, slots[i : i + 1]]) for i, path in enumerate(paths)]
+        return longer, self._passes(longer, width, gradients)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Free, at the end of the block, the tokens added in it."""
+        used = self.used
+        try:
+            yield
+        finally:
+            self.used = used
+
+    def _allocate(self, tokens: Sequence[int] | Path) -> Path:
+        slots = np.arange(self.used, self.used + len(tokens), dtype=np.int32)
+        self.tokens[slots] = tokens
+        self.used += len(tokens)
+        return slots
+
+    def _passes(
+        self, paths: list[Path], width: int | None, gradients: bool = False
+    ) -> Iterator["Pass"]:
+        limits = Limits.of(self.token_budget, gradients)
+        return (Pass(self, layout) for layout in plan(paths, limits, width))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass over some tokens of a tree."""
+
+    tree: PrefixTree
+    layout: Layout
+
+    def logits(self, cells: Int[np.ndarray, " read"] | None = None) -> Float[Tensor, "read vocab"]:
+        """The logits after each token, or only after those at these places in the pass."""
+        span = self.layout.span
+        chosen = slice(span.stop - span.start) if cells is None else torch.from_numpy(cells)
+
+        def keep(x: Float[Tensor, "lane width d_model"], hook: Any) -> Tensor:
+            return x.flatten(0, 1)[chosen].unsqueeze(0)
+
+        with hooked(self.tree.model, [("unembed.hook_in", keep)]):
+            return self._forward(None).logits[0]
+
+    def run(self, *, cache_only: bool = False) -> None:
+        """Run until a hook raises `StopPass`, or just until the last keys and values are known."""
+        with suppress(StopPass):
+            self._forward(self.tree.model.cfg.n_layers - 1 if cache_only else None)
+
+    def _forward(self, stop_layer: int | None) -> Any:
+        tree, layout = self.tree, self.layout
+        return tree.model.original_model(
+            input_ids=torch.from_numpy(tree.tokens[layout.slots]).to(tree.device),
+            position_ids=torch.from_numpy(layout.positions).to(tree.device),
+            attention_mask=attention_mask(layout, tree.windows, tree.dtype, tree.device),
+            past_key_values=PassCache(tree.pool, layout, stop_layer),
+            use_cache=True,
+            output_attentions=False,
+            output_hidden_states=False,
+        )
+
+
+def tree_size(sequences: Iterable[Tokens]) -> int:
+    """The tokens that a tree needs for these sequences."""
+    ordered = sorted(set(sequences))
+    return sum(map(_added, [(), *ordered], ordered))
+
+
+def batches(
+    sequences: Sequence[Tokens], budget: int, extra: int = 0
+) -> Iterator[tuple[list[int], int]]:
+    """Indices in groups that share as much as they can, each with its size in tokens.
+
+    A sequence costs the tokens that it adds to its group, and `extra`. One over budget goes alone.
+    """
+    group: list[int] = []
+    size = 0
+    for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+        cost = _added(sequences[group[-1]] if group else (), sequences[i]) + extra
+        if group and size + cost > budget:
+            yield group, size
+            group, size, cost = [], 0, len(sequences[i]) + extra
+        group.append(i)
+        size += cost
+    if group:
+        yield group, size
+
+
+def _added(before: Tokens, sequence: Tokens) -> int:
+    return len(sequence) - shared_length(np.array(before), np.array(sequence))

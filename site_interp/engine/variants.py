@@ -1,0 +1,77 @@
+"""Several interventions that run side by side on the same prefixes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.errors import OptionError
+from site_interp.interventions.hooks import per_token_hooks
+from site_interp.interventions.injection import Injection
+from site_interp.interventions.protocol import Hook, Intervention, Scope
+
+Cells = Int[np.ndarray, "lane width"]
+
+
+@dataclass(frozen=True)
+class Variants:
+    count: int
+    hooks: Callable[[Cells, Int[np.ndarray, " lane"]], list[Hook]]
+    """From the variant at each place of a pass, and the place of each lane's newest token."""
+    scope: Scope = "last_prompt"
+    width: int | None = None
+    """1 where the hooks expect one sequence a row."""
+
+
+def gated(
+    embeddings: Float[Tensor, "embedding layer head d_head"],
+    which: Sequence[int],
+    alphas: Float[Tensor, "variant layer head"],
+) -> Variants:
+    """Variant v injects `embeddings[which[v]]` with `alphas[v]`."""
+    embedding_of = np.array(which)
+
+    def hooks(cells: Cells, newest: np.ndarray) -> list[Hook]:
+        chosen = torch.from_numpy(embedding_of[cells]).to(embeddings.device)
+        return per_token_hooks(embeddings, chosen, alphas[torch.from_numpy(cells)])
+
+    return Variants(len(alphas), hooks)
+
+
+def of_injections(model: TransformerBridge, injections: Sequence[Injection | None]) -> Variants:
+    """A variant for each injection. None is the model as it is."""
+    some = next((injection for injection in injections if injection is not None), None)
+    if some is None:
+        return Variants(len(injections), lambda cells, newest: [])
+    nothing = some.replace(alpha=torch.zeros_like(some.alpha))
+    rows = [injection or nothing for injection in injections]
+    device = model.original_model.get_input_embeddings().weight.device
+    embeddings = torch.stack([row.embedding for row in rows]).to(device)
+    return gated(embeddings, range(len(rows)), torch.stack([row.alpha for row in rows]).to(device))
+
+
+def of_intervention(
+    model: TransformerBridge, intervention: Intervention | None, allow_other_model: bool
+) -> Variants:
+    """The one variant of anything that follows the intervention protocol."""
+    if intervention is None:
+        return of_injections(model, [None])
+    missing = [name for name in ("hooks", "template", "scope") if not hasattr(intervention, name)]
+    if missing:
+        raise OptionError(
+            f"A {type(intervention).__name__} is no intervention: it lacks {', '.join(missing)}."
+        )
+    if intervention.scope not in get_args(Scope):
+        raise OptionError(f"scope must be one of {get_args(Scope)}, not {intervention.scope!r}.")
+    if isinstance(intervention, Injection):
+        intervention.check_model(model, allow_other_model=allow_other_model)
+        if type(intervention) is Injection:  # a subclass may have hooks of its own
+            return of_injections(model, [intervention])
+    return Variants(
+        1, lambda cells, newest: intervention.hooks(torch.from_numpy(newest)), intervention.scope, 1
+    )

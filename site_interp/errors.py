@@ -1,0 +1,50 @@
+"""Errors that a user can mend. Each message names the cause and, where there is one, the cure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class SiteError(Exception):
+    """The base of every error that a user can mend."""
+
+
+class OptionError(SiteError, ValueError):
+    """An argument has a value that makes no sense."""
+
+
+class TaskError(SiteError):
+    """A task cannot be found or read, or is too small for the job."""
+
+
+class ContextError(SiteError):
+    """A prompt does not fit the model's context."""
+
+
+class ModelError(SiteError):
+    """A model cannot be loaded, or lacks something that the toolkit needs."""
+
+
+class ModelMismatchError(ModelError):
+    """An injection belongs to another model."""
+
+
+class StorageError(SiteError):
+    """A file or folder cannot be read or written, is damaged, or has a newer format."""
+
+
+class NonFiniteError(SiteError):
+    """A loss, gradient or activation turned NaN or infinite."""
+
+
+class FitError(SiteError):
+    """Some of several fits failed. `results` holds each one's injection or error, in order."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise OptionError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

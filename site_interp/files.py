@@ -1,0 +1,48 @@
+"""Writing files so that a reader sees the old content or the new, and never a part."""
+
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+from site_interp.errors import StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, content: bytes | str) -> None:
+    """Write `content` (text as UTF-8) to `path`, making its folder if need be."""
+    path = Path(path)
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def require_writable(folder: PathLike) -> None:
+    """Make `folder` and try it, so that a bad output path fails before the work and not after."""
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StorageError(f"Cannot write in the folder {folder}: {error.strerror}.") from error
+
+
+def digest(*parts: object) -> str:
+    """A SHA-256 of bytes and JSON values that is the same on every machine."""
+    total = hashlib.sha256()
+    for part in parts:
+        raw = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+        total.update(len(raw).to_bytes(8, "little") + raw)
+    return total.hexdigest()

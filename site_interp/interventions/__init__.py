@@ -1,0 +1,1 @@
+"""What is done to a forward pass. Nothing here imports TransformerLens."""

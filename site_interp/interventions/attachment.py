@@ -1,0 +1,139 @@
+"""Keeping an injection on a model while the model's own `generate` runs.
+
+The injection belongs to the last prompt token. With the KV cache on, that token is in the first
+pass only; with it off, every pass holds it again, further from the end. No pass says which it is,
+so for the length of the `with` block the generation methods are wrapped to mark where a call
+begins. Outside them, a pass on an empty cache is a prompt, and one on a filled cache continues one.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from site_interp.errors import ModelError, OptionError
+from site_interp.interventions.hooks import Z, inject_hook, z_name
+
+if TYPE_CHECKING:
+    from site_interp.interventions.injection import Injection
+
+_MARK = "_site_interp_attached"
+
+
+def is_attached(model: Any) -> bool:
+    return _MARK in vars(model)
+
+
+@contextmanager
+def attach(
+    model: Any,
+    injections: "Injection | Sequence[Injection]",
+    *,
+    allow_other_model: bool = False,
+) -> Iterator[Any]:
+    """Inject at the last prompt token of each call to a bridge: one injection, or one a row.
+
+    with attach(model, [antonym, plural]):
+        model.generate(tokens, do_sample=False)
+    """
+    if not hasattr(model, "original_model"):
+        raise ModelError(f"attach needs a TransformerLens bridge, not a {type(model).__name__}.")
+    if is_attached(model):
+        raise OptionError("An injection is already attached to this model.")
+    rows = list(injections) if isinstance(injections, Sequence) else [injections]
+    if not rows:
+        raise OptionError("The list of injections is empty.")
+    for injection in rows:
+        injection.check_model(model, allow_other_model=allow_other_model)
+    embedding = torch.stack([injection.embedding for injection in rows])
+    alpha = torch.stack([injection.alpha for injection in rows])
+    tracker = _PromptTracker()
+
+    def inject(z: Z, hook: Any, *, layer: int) -> Z | None:
+        if tracker.positions is None:
+            return None
+        if isinstance(injections, Sequence) and len(rows) != len(z):
+            raise OptionError(f"{len(rows)} injections are attached, for {len(z)} rows.")
+        return inject_hook(
+            z,
+            hook,
+            embedding=embedding[:, layer],
+            alpha=alpha[:, layer],
+            positions=tracker.positions,
+        )
+
+    module = model.original_model
+    hooks = [(z_name(i), functools.partial(inject, layer=i)) for i in range(alpha.shape[1])]
+    with ExitStack() as stack:
+        stack.enter_context(_instance_attribute(model, _MARK, True))
+        stack.enter_context(module.register_forward_pre_hook(tracker.see, with_kwargs=True))
+        for owner, name in ((model, "generate"), (model, "generate_stream"), (module, "generate")):
+            if hasattr(owner, name):
+                marked = tracker.marking(getattr(owner, name))
+                stack.enter_context(_instance_attribute(owner, name, marked))
+        stack.enter_context(model.hooks(fwd_hooks=hooks))
+        yield model
+
+
+class _PromptTracker:
+    """Watches a model's passes, and says where in the current one each row's prompt ends."""
+
+    def __init__(self) -> None:
+        self.positions: Int[Tensor, " batch"] | None = None
+        self._generating = False
+        self._ends: Int[Tensor, " batch"] | None = None
+
+    def see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1])
+        batch, length = next(tensor for tensor in given if tensor is not None).shape[:2]
+        cache = kwargs.get("past_key_values")
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if not self._generating and past:
+            self.positions = None
+            return
+        if not self._generating or self._ends is None:
+            mask = kwargs.get("attention_mask")
+            if isinstance(mask, Tensor) and mask.ndim == 2:
+                self._ends = mask.long().cumsum(1).argmax(1).cpu()
+            else:
+                self._ends = torch.full((batch,), past + length - 1)
+        self.positions = self._ends - past if self._ends.min() >= past else None
+
+    def marking(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """`method`, with the first pass of each call taken as the prompt."""
+
+        def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            with self._call():
+                yield from method(*args, **kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._call():
+                return method(*args, **kwargs)
+
+        streams = inspect.isgeneratorfunction(inspect.unwrap(method))
+        return functools.wraps(method)(stream if streams else call)
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        self._generating, self._ends = True, None
+        try:
+            yield
+        finally:
+            self._generating = False
+
+
+@contextmanager
+def _instance_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

@@ -1,0 +1,201 @@
+"""A task embedding with its gates, and the file that holds them."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from site_interp.data.templates import Template, TemplateLike, to_template
+from site_interp.errors import ModelMismatchError, OptionError, StorageError, require_count
+from site_interp.files import PathLike
+from site_interp.interventions.attachment import attach
+from site_interp.interventions.hooks import injection_hooks
+from site_interp.interventions.identity import ModelIdentity, require_shape
+from site_interp.interventions.protocol import Hook, Positions, Scope
+from site_interp.interventions.tensor_file import read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+Alpha = Float[Tensor, "layer head"]
+Embedding = Float[Tensor, "layer head d_head"]
+
+
+class Injection:
+    """What to inject (`embedding`) and where (`alpha`), at the last token of a prompt.
+
+        injection = fit(model, task)
+        generate(model, ["hot"], injection.hard())
+        injection.save("antonym.safetensors")
+
+    It is immutable: properties return copies, and methods return new injections.
+    """
+
+    __slots__ = (
+        "_alpha",
+        "_checkpoints",
+        "_embedding",
+        "_history",
+        "_identity",
+        "_recipe",
+        "_template",
+    )
+
+    def __init__(
+        self,
+        embedding: Embedding,
+        alpha: Alpha,
+        *,
+        template: TemplateLike = 1,
+        identity: ModelIdentity | None = None,
+        recipe: Mapping[str, Any] | None = None,
+        history: pd.DataFrame | None = None,
+        checkpoints: Mapping[int, Alpha] | None = None,
+    ) -> None:
+        self._embedding, self._alpha = _own(embedding), _own(alpha)
+        if self._embedding.ndim != 3 or self._alpha.shape != self._embedding.shape[:2]:
+            raise OptionError(
+                "embedding must be [layer, head, d_head] and alpha [layer, head]; got "
+                f"{list(self._embedding.shape)} and {list(self._alpha.shape)}."
+            )
+        if not self._embedding.isfinite().all():
+            raise OptionError("The embedding holds NaN or infinite values.")
+        if not ((self._alpha >= 0) & (self._alpha <= 1)).all():
+            raise OptionError("Every alpha must lie between 0 and 1.")
+        self._template = to_template(template)
+        self._identity = identity
+        self._recipe = copy.deepcopy(dict(recipe or {}))
+        self._history = None if history is None else history.copy()
+        self._checkpoints = {int(step): _own(a) for step, a in (checkpoints or {}).items()}
+
+    @property
+    def embedding(self) -> Embedding:
+        return self._embedding.clone()
+
+    @property
+    def alpha(self) -> Alpha:
+        return self._alpha.clone()
+
+    @property
+    def template(self) -> Template:
+        return self._template
+
+    @property
+    def scope(self) -> Scope:
+        return "last_prompt"
+
+    @property
+    def identity(self) -> ModelIdentity | None:
+        """The model that it was fitted on; None if it was built from bare tensors."""
+        return self._identity
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The task, seed and settings of the fit, and the step whose checkpoint was kept."""
+        return copy.deepcopy(self._recipe)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row a step: the training loss and, at checkpoints, the validation loss."""
+        return pd.DataFrame() if self._history is None else self._history.copy()
+
+    @property
+    def checkpoints(self) -> dict[int, Alpha]:
+        """α by step, from step 0."""
+        return {step: alpha.clone() for step, alpha in self._checkpoints.items()}
+
+    def replace(
+        self, *, alpha: Alpha | None = None, embedding: Embedding | None = None
+    ) -> "Injection":
+        """Other tensors with the same template and model, and without the record of the fit."""
+        return Injection(
+            self._embedding if embedding is None else embedding,
+            self._alpha if alpha is None else alpha,
+            template=self._template,
+            identity=self._identity,
+        )
+
+    def hard(self) -> "Injection":
+        """Inject fully where α > 0.5, and nowhere else."""
+        return self.replace(alpha=self._alpha > 0.5)
+
+    def complement(self) -> "Injection":
+        """Inject fully into the heads that `hard` leaves alone."""
+        return self.replace(alpha=self._alpha <= 0.5)
+
+    def top(self, k: int) -> "Injection":
+        """Inject fully into the k heads of highest α. Ties go to the lower layer, then head."""
+        require_count("k", k, 0)
+        if k > self._alpha.numel():
+            raise OptionError(f"k is {k}, but there are only {self._alpha.numel()} heads.")
+        chosen = torch.zeros(self._alpha.numel())
+        chosen[self._alpha.flatten().argsort(descending=True, stable=True)[:k]] = 1
+        return self.replace(alpha=chosen.view_as(self._alpha))
+
+    def hooks(self, positions: Positions = None) -> list[Hook]:
+        """Hooks for ONE forward pass, at each row's position (by default the last)."""
+        return injection_hooks(self._embedding, self._alpha, positions=positions)
+
+    def attach(self, model: Any, *, allow_other_model: bool = False) -> AbstractContextManager[Any]:
+        """Inject at the last prompt token of each call to `model` inside a `with` block."""
+        return attach(model, self, allow_other_model=allow_other_model)
+
+    def check_model(self, model: Any, *, allow_other_model: bool = False) -> None:
+        """Refuse a model of another shape and, unless allowed, one with other weights."""
+        require_shape(model, tuple(self._embedding.shape))
+        if self._identity is None or allow_other_model:
+            return
+        given = ModelIdentity.of(model)
+        if not self._identity.matches(given):
+            raise ModelMismatchError(
+                f"The injection was fitted on {self._identity.name}, and the weights of "
+                f"{given.name} differ. To apply it anyway, pass allow_other_model=True "
+                "(--allow-other-model)."
+            )
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically."""
+        tensors = {"embedding": self._embedding, "alpha": self._alpha}
+        tensors |= {f"checkpoint.{step}": alpha for step, alpha in self._checkpoints.items()}
+        details = {
+            "method": "site",
+            "model": self._identity and dataclasses.asdict(self._identity),
+            "template": dataclasses.asdict(self._template),
+            "recipe": self._recipe,
+            "history": None if self._history is None else self._history.to_dict("list"),
+        }
+        write_tensors(path, "injection", FORMAT_VERSION, tensors, details)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Injection":
+        """Read a saved injection, refusing a damaged file or one from a newer release."""
+        tensors, details = read_tensors(path, "injection", FORMAT_VERSION)
+        try:
+            model, history = details["model"], details["history"]
+            steps = sorted(int(name.split(".")[1]) for name in tensors if "." in name)
+            return cls(
+                tensors["embedding"],
+                tensors["alpha"],
+                template=Template(**details["template"]),
+                identity=model
+                and ModelIdentity(model["name"], tuple(model["shape"]), tuple(model["sample"])),
+                recipe=details["recipe"],
+                history=None if history is None else pd.DataFrame(history),
+                checkpoints={step: tensors[f"checkpoint.{step}"] for step in steps},
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise StorageError(f"{path} is damaged: {error!r}.") from error
+
+    def __repr__(self) -> str:
+        layers, heads = self._alpha.shape
+        model = f", model={self._identity.name!r}" if self._identity else ""
+        chosen = int((self._alpha > 0.5).sum())
+        return f"Injection({layers} layers × {heads} heads, {chosen} with α > 0.5{model})"
+
+
+def _own(values: Any) -> Tensor:
+    return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True).contiguous()

@@ -1,0 +1,1 @@
+"""How injections are fitted."""

@@ -1,0 +1,212 @@
+"""SITE's second stage: gates for several independent problems, fitted in lockstep.
+
+A step takes each problem's next zero-shot examples and runs all their last tokens in one pass, each
+with its own problem's α and its own task's embedding. The earlier tokens do not depend on α: they
+are computed ahead, for as many steps as the token budget holds. Validation waits until the end,
+where all the checkpoints are variants on each validation prompt.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.data.recipe import Recipe
+from site_interp.data.sampling import training_draws
+from site_interp.data.task import Task
+from site_interp.data.templates import Template
+from site_interp.engine.optimize import Optimized, Params, optimize_hooks
+from site_interp.engine.stepping import cross_entropy, first_token_losses
+from site_interp.engine.tokens import Prompter, Tokens
+from site_interp.engine.tree import Pass, PrefixTree, tree_size
+from site_interp.engine.variants import gated
+from site_interp.interventions.hooks import per_token_hooks
+from site_interp.interventions.protocol import Hook
+from site_interp.progress import progress_bar
+
+
+class Item(NamedTuple):
+    prompt: Tokens
+    target: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One α to fit, on one task or on several. Its examples are drawn and checked up front."""
+
+    training: list[tuple[int, Item]]
+    """In the order of use, each with the number of its task."""
+    validation: list[tuple[Item, ...]]
+    """For each task."""
+    sparsity: float
+
+    @classmethod
+    def of(
+        cls,
+        model: TransformerBridge,
+        tasks: Sequence[Task],
+        template: Template,
+        recipe: Recipe,
+        seed: int,
+        sparsity: float,
+    ) -> "Problem":
+        prompter = Prompter(model, template)
+
+        def item(task: Task, split: str, index: int) -> Item:
+            example = task.items(split)[index]
+            label = f"{task.name}, {split} example {index + 1},"
+            prompt = prompter.encode(prompter.text(example.input), label)
+            return Item(prompt, prompter.answer_tokens(example)[0])
+
+        stream = training_draws([len(task.items("train")) for task in tasks], seed)
+        draws = list(itertools.islice(stream, recipe.steps * recipe.batch_size))
+        items = {(t, i): item(tasks[t], "train", i) for t, i in dict.fromkeys(draws)}
+        validation = [
+            tuple(item(task, "valid", i) for i in range(len(task.items("valid", recipe.n_valid))))
+            for task in tasks
+        ]
+        return cls([(t, items[t, i]) for t, i in draws], validation, sparsity)
+
+
+class _Row(NamedTuple):
+    problem: int
+    embedding: int
+    item: Item
+
+
+class _Part(NamedTuple):
+    """One pass of a step, with the problem, embedding and target of each of the step's rows."""
+
+    one: Pass
+    problems: Int[Tensor, " row"]
+    embeddings: Int[Tensor, " row"]
+    targets: Int[Tensor, " row"]
+
+
+def fit_gates(
+    model: TransformerBridge,
+    problems: Sequence[Problem],
+    embeddings: Float[Tensor, "embedding layer head d_head"],
+    recipe: Recipe,
+    token_budget: int,
+    progress: bool,
+) -> Optimized:
+    """Fit `params["logits"]`, a row a problem. `embeddings` follows the problems' tasks in order."""
+    device = model.original_model.get_input_embeddings().weight.device
+    embeddings = embeddings.to(device)
+    sparsity = torch.tensor([problem.sparsity for problem in problems], device=device)
+    offsets = [0, *itertools.accumulate(len(problem.validation) for problem in problems)]
+    size = recipe.batch_size
+    schedule = [
+        [
+            _Row(number, offsets[number] + task, item)
+            for number, problem in enumerate(problems)
+            for task, item in problem.training[step * size : (step + 1) * size]
+        ]
+        for step in range(recipe.steps)
+    ]
+
+    def hooks(params: Params, part: _Part) -> list[Hook]:
+        cells = torch.from_numpy(part.one.layout.cells).to(device)
+        alpha = params["logits"].sigmoid()[part.problems[cells]]
+        return per_token_hooks(embeddings, part.embeddings[cells], alpha)
+
+    def loss(model: TransformerBridge, part: _Part) -> Float[Tensor, " problem"]:
+        span = part.one.layout.span
+        losses = cross_entropy(part.one.logits(), part.targets[span]).to(device)
+        return losses.new_zeros(len(problems)).index_add(0, part.problems[span], losses) / size
+
+    def validate(model: TransformerBridge, checkpoints: list[Params]) -> Tensor:
+        alphas = torch.stack([checkpoint["logits"].sigmoid() for checkpoint in checkpoints])
+        users = defaultdict(list)  # problems with the same validation prompts share them
+        for number, problem in enumerate(problems):
+            for task, items in enumerate(problem.validation):
+                users[items].append((number, offsets[number] + task))
+        scores = torch.zeros(len(checkpoints), len(problems))
+        with progress_bar("Validating", len(users), progress, "task") as bar:
+            for items, pairs in users.items():
+                which = [embedding for _, embedding in pairs for _ in checkpoints]
+                variants = gated(embeddings, which, torch.cat([alphas[:, n] for n, _ in pairs]))
+                prompts, targets = zip(*items, strict=True)
+                losses = first_token_losses(model, prompts, targets, variants, token_budget)
+                for (n, _), means in zip(pairs, losses.mean(0).view(len(pairs), -1), strict=True):
+                    scores[:, n] += means / len(problems[n].validation)
+                bar.update()
+        return scores
+
+    shape = (len(problems), *embeddings.shape[1:3])
+    return optimize_hooks(
+        model,
+        params={"logits": torch.zeros(shape, dtype=torch.float32, device=device)},
+        hooks=hooks,
+        batches=_steps(model, schedule, token_budget),
+        sub_batches=lambda parts: parts,
+        loss=loss,
+        penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
+        score_checkpoints=validate,
+        steps=recipe.steps,
+        lr=recipe.lr,
+        checkpoint_every=recipe.checkpoint_every,
+        progress=progress,
+    )
+
+
+def _steps(
+    model: TransformerBridge, schedule: list[list[_Row]], token_budget: int
+) -> Iterator[Iterator[_Part]]:
+    """Each step as its passes. A step too large for the budget goes through several trees."""
+    start = 0
+    while start < len(schedule):
+        stop = start + _how_many_fit(schedule[start:], token_budget)
+        if _size(schedule[start:stop]) <= token_budget:
+            yield from _window(model, schedule[start:stop], token_budget)
+        else:
+            yield _oversized(model, schedule[start], token_budget)
+        start = stop
+
+
+def _oversized(model: TransformerBridge, rows: list[_Row], token_budget: int) -> Iterator[_Part]:
+    while rows:
+        count = _how_many_fit([[row] for row in rows], token_budget, one_step=True)
+        for parts in _window(model, [rows[:count]], token_budget):
+            yield from parts
+        rows = rows[count:]
+
+
+def _window(
+    model: TransformerBridge, steps: list[list[_Row]], token_budget: int
+) -> Iterator[Iterator[_Part]]:
+    """Compute the prefixes of some steps, then give out those steps."""
+    prefixes = list({row.item.prompt[:-1] for rows in steps for row in rows})
+    tree = PrefixTree(model, _size(steps), token_budget)
+    paths = dict(zip(prefixes, tree.prefill(prefixes), strict=True))
+    for rows in steps:
+        rows = sorted(rows, key=lambda row: row.item.prompt)
+        prompts = [row.item.prompt for row in rows]
+        table = [(row.problem, row.embedding, row.item.target) for row in rows]
+        columns = torch.tensor(table, device=tree.device).unbind(1)
+        with tree.scratch():
+            _, passes = tree.extend(
+                [paths[p[:-1]] for p in prompts], [p[-1] for p in prompts], gradients=True
+            )
+            yield (_Part(one, *columns) for one in passes)
+
+
+def _size(steps: list[list[_Row]]) -> int:
+    return tree_size(row.item.prompt[:-1] for rows in steps for row in rows) + max(map(len, steps))
+
+
+def _how_many_fit(steps: list[list[_Row]], token_budget: int, one_step: bool = False) -> int:
+    """The most steps, and at least one, whose prefixes fit the budget together."""
+
+    def size(count: int) -> int:
+        return _size(steps[:count]) + (count - 1 if one_step else 0)
+
+    return max(1, bisect.bisect_right(range(1, len(steps) + 1), token_budget, key=size))
