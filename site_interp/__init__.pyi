@@ -1,12 +1,6 @@
-from .errors import ContextError as ContextError
-from .errors import FitError as FitError
-from .errors import ModelError as ModelError
-from .errors import ModelMismatchError as ModelMismatchError
-from .errors import NonFiniteError as NonFiniteError
-from .errors import OptionError as OptionError
-from .errors import SiteError as SiteError
-from .errors import StorageError as StorageError
-from .errors import TaskError as TaskError
+from . import cli as cli
+from . import studies as studies
+from . import viz as viz
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
@@ -14,13 +8,6 @@ from .data.recipe import Recipe as Recipe
 from .data.task import Example as Example
 from .data.task import Task as Task
 from .data.templates import Template as Template
-from .interventions.attachment import attach as attach
-from .interventions.hooks import capture_hook as capture_hook
-from .interventions.hooks import capture_hooks as capture_hooks
-from .interventions.hooks import inject_hook as inject_hook
-from .interventions.hooks import injection_hooks as injection_hooks
-from .interventions.injection import Injection as Injection
-from .interventions.protocol import Intervention as Intervention
 from .engine.capture import capture_heads as capture_heads
 from .engine.capture import task_embedding as task_embedding
 from .engine.evaluation import Evaluation as Evaluation
@@ -30,10 +17,27 @@ from .engine.evaluation import transfer_matrix as transfer_matrix
 from .engine.loading import load_model as load_model
 from .engine.optimize import Optimized as Optimized
 from .engine.optimize import optimize_hooks as optimize_hooks
+from .errors import ContextError as ContextError
+from .errors import FitError as FitError
+from .errors import ModelError as ModelError
+from .errors import ModelMismatchError as ModelMismatchError
+from .errors import NonFiniteError as NonFiniteError
+from .errors import OptionError as OptionError
+from .errors import SiteError as SiteError
+from .errors import StorageError as StorageError
+from .errors import TaskError as TaskError
+from .interventions.attachment import attach as attach
+from .interventions.hooks import capture_hook as capture_hook
+from .interventions.hooks import capture_hooks as capture_hooks
+from .interventions.hooks import inject_hook as inject_hook
+from .interventions.hooks import injection_hooks as injection_hooks
+from .interventions.injection import Injection as Injection
+from .interventions.protocol import Intervention as Intervention
 from .methods.site import FitSpec as FitSpec
 from .methods.site import fit as fit
 from .methods.site import fit_all as fit_all
 from .methods.site import fit_many as fit_many
 from .methods.site import fit_shared as fit_shared
+from .studies.run import Run as Run
 
 __version__: str

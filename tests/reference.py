@@ -31,7 +31,9 @@ class Reference:
         return y if lone_space else " " + y
 
     def prompt(self, x, shots=()):
-        return "".join(self.query(a) + self.answer(a, b) + self.end for a, b in shots) + self.query(x)
+        return "".join(self.query(a) + self.answer(a, b) + self.end for a, b in shots) + self.query(
+            x
+        )
 
     def tokens(self, prompt):
         return torch.tensor([self.tokenizer.encode(prompt)], device=self.model.device)

@@ -65,7 +65,9 @@ def list_tasks() -> "pd.DataFrame":
     import pandas as pd
 
     rows = [(name, "builtin", e.kind, e.description) for name, e in builtin.ENTRIES.items()]
-    rows += [(name, "paper", e["kind"], e["description"]) for name, e in catalogue.entries().items()]
+    rows += [
+        (name, "paper", e["kind"], e["description"]) for name, e in catalogue.entries().items()
+    ]
     return pd.DataFrame(rows, columns=["name", "origin", "kind", "description"])
 
 
@@ -74,5 +76,7 @@ def _existing(source: PathLike) -> Path:
     if os.path.exists(path):
         return Path(path)
     close = difflib.get_close_matches(path.lower(), [*catalogue.entries(), *builtin.ENTRIES], n=3)
-    hint = f"Did you mean {' or '.join(close)}?" if close else "`site-interp tasks` lists the names."
+    hint = (
+        f"Did you mean {' or '.join(close)}?" if close else "`site-interp tasks` lists the names."
+    )
     raise TaskError(f"There is no task, file or folder named {path!r}. {hint}")

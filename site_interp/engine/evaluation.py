@@ -196,12 +196,17 @@ def transfer_matrix(
         )
     settled = Scorer.correct_is_settled if metric == "accuracy" else Scorer.exact_is_settled
     rows = {}
-    with running(model, token_budget), progress_bar("Transfer", len(named), progress, "task") as bar:
+    with (
+        running(model, token_budget),
+        progress_bar("Transfer", len(named), progress, "task") as bar,
+    ):
         for injection in injections.values():
             injection.check_model(model, allow_other_model=allow_other_model)
         for name, task in named.items():
             own = injections[name]
-            exam = Exam(task=task, template=own.template, limit=limit, max_new_tokens=max_new_tokens)
+            exam = Exam(
+                task=task, template=own.template, limit=limit, max_new_tokens=max_new_tokens
+            )
             mixed = [own.replace(alpha=other.alpha) for other in injections.values()]
             correct, exact = verdicts(model, exam, mixed, token_budget, settled=settled)
             rows[name] = (correct if metric == "accuracy" else exact).mean(axis=1)

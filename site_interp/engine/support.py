@@ -37,7 +37,9 @@ def _check_heads(model: TransformerBridge) -> None:
     layers, heads, d_head = head_shape(model)
     for layer in range(layers):
         if z_name(layer) not in hook_points(model):
-            raise ModelError(f"Layer {layer} of this model has no hook_z, so it has no heads to gate.")
+            raise ModelError(
+                f"Layer {layer} of this model has no hook_z, so it has no heads to gate."
+            )
     seen: dict[int, torch.Tensor] = {}
     with hooked(model, capture_hooks(seen, layers)):
         _plain_logits(model, (1, 2))

@@ -67,7 +67,9 @@ class Prompter:
         if answer not in self._written:
             spaced = self.template.gap + answer.strip()
             first = self._continuation(self.template.query("a"), spaced)[:1]
-            self._written[answer] = spaced if self.tokenizer.decode(first).strip() else answer.strip()
+            self._written[answer] = (
+                spaced if self.tokenizer.decode(first).strip() else answer.strip()
+            )
         return self._written[answer]
 
     def answer_tokens(self, example: Example) -> Tokens:

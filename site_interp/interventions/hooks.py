@@ -1,8 +1,8 @@
 """Capture and injection as ordinary TransformerLens hooks on `hook_z`.
 
-    store = {}
-    model.run_with_hooks(tokens, fwd_hooks=capture_hooks(store, model.cfg.n_layers))
-    model.run_with_hooks(tokens, fwd_hooks=injection_hooks(embedding, alpha))
+store = {}
+model.run_with_hooks(tokens, fwd_hooks=capture_hooks(store, model.cfg.n_layers))
+model.run_with_hooks(tokens, fwd_hooks=injection_hooks(embedding, alpha))
 """
 
 from collections.abc import MutableMapping

@@ -121,7 +121,10 @@ def fit_all(
         groups = lockstep_groups(range(len(listed)))
         while groups:
             group = groups.pop(0)
-            chosen, stacked = [problems[i] for i in group], torch.stack([embeddings[i] for i in group])
+            chosen, stacked = (
+                [problems[i] for i in group],
+                torch.stack([embeddings[i] for i in group]),
+            )
             try:
                 fitted = fit_gates(model, chosen, stacked, settings, token_budget, progress)
                 failures = fitted.failures
@@ -179,7 +182,9 @@ def fit_shared(
 def lockstep_groups(items: Sequence[T]) -> list[list[T]]:
     """The fewest groups within the cap, as even as can be."""
     count = -(-len(items) // GROUP_SIZE)
-    return [list(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)]
+    return [
+        list(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)
+    ]
 
 
 def _recipe(options: dict[str, Any]) -> Recipe:

@@ -1,0 +1,14 @@
+"""Each task's α, sorted (Figures 3, 6 to 11) and by layer and head."""
+
+import site_interp as si
+from site_interp.cli import StudyOptions, run_script
+
+
+def main(options: StudyOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    results = si.studies.alpha_distribution(run, tasks)
+    return options.publish([si.viz.alpha_distribution(results)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(StudyOptions, main, __doc__)

@@ -1,0 +1,24 @@
+"""The transfer heatmap, and each task's best and worst sources of α (Tables 2, 27 to 30)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import site_interp as si
+from site_interp.cli import StudyOptions, run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(StudyOptions):
+    order: tuple[Literal["kind", "cluster"], ...] = ("kind", "cluster")
+    """Of the tasks in the heatmaps."""
+
+
+def main(options: Options) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    scores = si.studies.cross_task(run, tasks)
+    sections = [si.viz.cross_task(scores, order=order) for order in options.order]
+    return options.publish(sections, run.failures)
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)

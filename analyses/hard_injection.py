@@ -1,0 +1,14 @@
+"""Soft, hard and complement injection, and the gap between the last two (Tables 25, 26)."""
+
+import site_interp as si
+from site_interp.cli import StudyOptions, run_script
+
+
+def main(options: StudyOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    results = si.studies.hard_injection(run, tasks)
+    return options.publish([si.viz.hard_injection(results)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(StudyOptions, main, __doc__)

@@ -1,0 +1,14 @@
+"""0-shot, 10-shot and SITE by task and kind (Table 1), and across models (Figure 2)."""
+
+import site_interp as si
+from site_interp.cli import CompareOptions, run_script
+
+
+def main(options: CompareOptions) -> int:
+    runs = map(options.open_run, options.models())
+    scores, failures = si.studies.across_models(runs, options.load_tasks())
+    return options.publish([si.viz.main_results(scores)], failures)
+
+
+if __name__ == "__main__":
+    run_script(CompareOptions, main, __doc__)

@@ -1,0 +1,14 @@
+"""One α for all tasks against one for each (Table 3), and the shared α's map."""
+
+import site_interp as si
+from site_interp.cli import StudyOptions, run_script
+
+
+def main(options: StudyOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    scores, alpha = si.studies.task_agnostic(run, tasks), si.studies.shared_alpha(run, tasks)
+    return options.publish([si.viz.task_agnostic(scores, alpha)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(StudyOptions, main, __doc__)

@@ -1,0 +1,117 @@
+"""Options that several commands and scripts share."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import site_interp as si
+from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.data.task import Task
+from site_interp.data.templates import Template, to_template
+from site_interp.files import require_writable
+
+if TYPE_CHECKING:
+    from site_interp.studies.run import Run
+    from site_interp.viz import Section
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+SOME_FAILED = 3  # the exit status when some tasks failed; 1 is an error, and 2 a wrong flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str | None = None
+    """cpu, cuda, cuda:N or mps. By default the best one present."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision of the model's weights."""
+    token_budget: int = TOKEN_BUDGET
+    """Tokens whose keys and values are held at once. Lower it to use less memory."""
+    progress: bool = True
+    """Show progress bars."""
+
+    def engine(self) -> dict[str, Any]:
+        return {"token_budget": self.token_budget, "progress": self.progress}
+
+    def load(self, model: str) -> Any:
+        return si.load_model(model, device=self.device, dtype=self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(EngineOptions):
+    model: str = DEFAULT_MODEL
+    """A Hugging Face name or a folder."""
+    seed: int = 0
+    """Decides the prompts, the training examples and the demonstrations."""
+    template: str = "1"
+    """One of the paper's, 1 to 5, or your own, such as 'In: {x}\\nOut: {y}\\n'."""
+    bos: bool | None = None
+    """Start prompts with BOS. By default, as the checkpoint's tokenizer does."""
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(FitOptions):
+    """What every analysis takes."""
+
+    tasks: tuple[str, ...] = ("paper",)
+    """Names, files, folders, or the groups paper (all 57), twelve, six and builtin."""
+    run: Path = Path("runs")
+    """The run folder, which keeps every result. Run again to resume, or to redraw."""
+    out: Path = Path("results")
+    """Where figures and tables go."""
+    limit: int | None = 100
+    """Test items a task; None for all."""
+    demo_sets: int | None = None
+    """Share this many demonstration sets among the few-shot baseline's items, which is cheaper."""
+    shared_steps: int = SHARED_STEPS
+    """Steps of the task-agnostic fit."""
+    formats: tuple[Literal["html", "png", "svg", "pdf"], ...] = ("html", "png")
+    """Of the figures."""
+
+    def load_tasks(self) -> list[Task]:
+        return si.load_tasks(self.tasks)
+
+    def open_run(self, model: str | None = None) -> "Run":
+        """The run of these options, or the same for another model."""
+        require_writable(self.out)
+        return si.Run(
+            self.run,
+            model or self.model,
+            seed=self.seed,
+            limit=self.limit,
+            demo_sets=self.demo_sets,
+            recipe=self.recipe,
+            shared_steps=self.shared_steps,
+            template=parse_template(self.template, self.bos),
+            device=self.device,
+            dtype=self.dtype,
+            **self.engine(),
+        )
+
+    def publish(self, sections: Iterable["Section"], failures: dict[str, str]) -> int:
+        """Write the figures and tables, report the tasks that failed, and return the exit status."""
+        written = si.viz.save(sections, self.out, formats=self.formats)
+        print(f"Wrote {len(written)} files to {self.out}")
+        for name, message in failures.items():
+            print(f"failed: {name}: {message}", file=sys.stderr)
+        return SOME_FAILED if failures else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(StudyOptions):
+    """What an analysis of several models takes."""
+
+    compare: tuple[str, ...] = ()
+    """More models, for bars across models."""
+
+    def models(self) -> list[str]:
+        return list(dict.fromkeys((self.model, *self.compare)))
+
+
+def parse_template(text: str, bos: bool | None) -> Template:
+    """On a command line, `\\n` and `\\t` stand for a line break and a tab."""
+    pattern = text.replace("\\n", "\n").replace("\\t", "\t")
+    return dataclasses.replace(to_template(pattern), bos=bos)

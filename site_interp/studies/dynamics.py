@@ -1,0 +1,37 @@
+"""How do validation loss and test accuracy move during a fit?"""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from site_interp.data.task import Task
+from site_interp.studies.comparisons import labelled, prompted
+from site_interp.studies.requests import Failed, Trial
+from site_interp.studies.run import Run
+from site_interp.studies.summaries import with_intervals
+
+
+def training_dynamics(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
+    """For each task, a SITE row at every checkpoint's `step`, and a row for the few-shot baseline."""
+    return labelled(run, with_intervals(run.score(checkpoint_trials(run, tasks))))
+
+
+def checkpoint_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
+    fitted = run.injections(tasks)
+    trials = []
+    for task in tasks:
+        own = fitted[task.name]
+        if isinstance(own, Failed):
+            trials.append(Trial(task, own, labels=_labels(float("nan"), float("nan"))))
+        else:
+            losses = own.history.set_index("step")["validation_loss"]
+            trials += [
+                Trial(task, own.replace(alpha=alpha), labels=_labels(step, losses[step]))
+                for step, alpha in own.checkpoints.items()
+            ]
+        trials.append(prompted(task, run.recipe.n_shots))
+    return trials
+
+
+def _labels(step: float, loss: float) -> dict[str, object]:
+    return {"method": "SITE", "step": step, "validation_loss": loss}

@@ -1,0 +1,64 @@
+"""From each item's verdict to accuracies with intervals, by task and by kind."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from site_interp.studies.intervals import mean_accuracy, mean_gain
+
+_ACCURACY = ("accuracy", "low", "high")
+_EXACT = ("exact_accuracy", "exact_low", "exact_high")
+
+
+def with_intervals(scores: pd.DataFrame) -> pd.DataFrame:
+    """`Run.score`'s rows, with intervals in place of the verdicts."""
+    estimates = pd.DataFrame([_estimates([row]) for row in scores.itertuples()], scores.index)
+    rest = scores.drop(columns=["correct", "exact", *estimates.columns], errors="ignore")
+    return rest.drop(columns="error").join(estimates).assign(error=scores["error"])
+
+
+def compare(scores: pd.DataFrame, baseline: str, column: str = "gain") -> pd.DataFrame:
+    """Methods side by side: a row for each task, kind and all tasks (`level`), and each method.
+
+    Means weigh tasks equally, and leave out a task that failed under any method. `column` holds the
+    paired difference from the `baseline` method.
+    """
+    trials = {(row.task, row.method): row for row in scores.itertuples()}
+    kinds = dict(zip(scores["task"], scores["kind"], strict=True))
+    failed = set(scores["task"][scores["n"] == 0])
+    groups = [("task", task, kind, [task]) for task, kind in kinds.items()]
+    if len(set(kinds.values())) > 1:
+        for kind in sorted(set(kinds.values())):
+            groups.append(
+                ("kind", "", kind, [t for t in kinds if kinds[t] == kind and t not in failed])
+            )
+    groups.append(("all", "", "all", [task for task in kinds if task not in failed]))
+
+    rows = []
+    for level, task, kind, members in groups:
+        bases = [trials[member, baseline] for member in members]
+        for method in scores["method"].unique():
+            own = [trials[member, method] for member in members]
+            gain = (np.nan,) * 3
+            if method != baseline and _scored(own + bases):
+                gain = mean_gain([t.correct for t in own], [t.correct for t in bases])
+            rows.append(
+                {"level": level, "task": task, "kind": kind, "method": method, "tasks": len(own)}
+                | _estimates(own)
+                | dict(zip((column, f"{column}_low", f"{column}_high"), gain, strict=True))
+                | {"error": own[0].error if own else "Every task failed."}
+            )
+    return pd.DataFrame(rows)
+
+
+def _scored(trials: list[Any]) -> bool:
+    return bool(trials) and all(trial.n for trial in trials)
+
+
+def _estimates(trials: list[Any]) -> dict[str, float]:
+    values = (np.nan,) * 6
+    if _scored(trials):
+        lenient = mean_accuracy([trial.correct for trial in trials])
+        values = lenient + mean_accuracy([trial.exact for trial in trials])
+    return {"n": sum(t.n for t in trials)} | dict(zip(_ACCURACY + _EXACT, values, strict=True))

@@ -1,0 +1,38 @@
+"""Do the heads chosen for one task serve another?"""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from site_interp.data.task import Task
+from site_interp.interventions.injection import Injection
+from site_interp.studies.requests import Failed, Trial, derived
+from site_interp.studies.run import Run
+from site_interp.studies.summaries import with_intervals
+
+
+def cross_task(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
+    """A row for each `task`, with its own embedding, under the α of each task (`alpha_from`).
+
+    `relative` is the accuracy over the task's own, and NaN where that is zero.
+    """
+    scores = with_intervals(run.score(transfer_trials(run, tasks)))
+    own = scores[scores["task"] == scores["alpha_from"]].set_index("task")["accuracy"]
+    relative = scores["accuracy"] / scores["task"].map(own.where(own > 0))
+    scores.insert(len(scores.columns) - 1, "relative", relative)
+    return scores
+
+
+def transfer_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
+    fitted = run.injections(tasks)
+
+    def mixed(own: Injection | Failed, other: Injection | Failed) -> Injection | Failed:
+        if isinstance(own, Failed):
+            return own
+        return derived(other, lambda source: own.replace(alpha=source.alpha))
+
+    return [
+        Trial(task, mixed(fitted[task.name], other), labels={"alpha_from": name})
+        for task in tasks
+        for name, other in fitted.items()
+    ]

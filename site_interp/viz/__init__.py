@@ -1,0 +1,31 @@
+"""Figures, tables and the report, from the DataFrames of `studies`. No model is needed.
+
+section = viz.cross_task(studies.cross_task(run, tasks))
+section.charts["cross_task"].figure.show()
+viz.save([section], "figures")
+"""
+
+from site_interp.viz.ablation import ablations
+from site_interp.viz.alphas import alpha_distribution
+from site_interp.viz.comparisons import hard_injection, main_results, task_agnostic
+from site_interp.viz.dynamics import training_dynamics
+from site_interp.viz.export import save
+from site_interp.viz.report import write_report
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.tables import Table
+from site_interp.viz.transfer import cross_task
+
+__all__ = [
+    "Chart",
+    "Section",
+    "Table",
+    "ablations",
+    "alpha_distribution",
+    "cross_task",
+    "hard_injection",
+    "main_results",
+    "save",
+    "task_agnostic",
+    "training_dynamics",
+    "write_report",
+]

@@ -1,0 +1,75 @@
+"""The gates: sorted, and by layer and head."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import BLUE, GREY, SCALE, Panels
+from site_interp.viz.tables import Cell, Table
+
+_TITLE = "Which heads were chosen"
+
+
+def alpha_distribution(alphas: pd.DataFrame) -> Section:
+    """From `studies.alpha_distribution`."""
+    if alphas.empty:
+        return Section(_TITLE)
+    named = alphas.assign(name="L" + alphas["layer"].astype(str) + "H" + alphas["head"].astype(str))
+    wide = named.pivot(index="task", columns="name", values="alpha")
+    wide = wide.loc[named["task"].unique(), named["name"].unique()]
+    ordered = pd.DataFrame(-np.sort(-wide.to_numpy()), wide.index, range(1, wide.shape[1] + 1))
+    curves = "Each task's α, sorted. The dashed line is where every gate starts."
+    return Section(
+        _TITLE,
+        {
+            "alpha": Chart(alpha_maps(alphas), "α by layer and head.", wide.reset_index()),
+            "alpha_sorted": Chart(_curves(ordered), curves, ordered.reset_index()),
+        },
+        {"alpha_summary": _summary(wide)},
+    )
+
+
+def alpha_maps(alphas: pd.DataFrame) -> go.Figure:
+    names = list(alphas["task"].unique())
+    panels = Panels(names, "Layer", "Head", height=150 if len(names) > 9 else 190)
+    for i, name in enumerate(names):
+        grid = alphas[alphas["task"] == name].pivot(index="head", columns="layer", values="alpha")
+        hover = "L%{x}H%{y}: α = %{z:.3f}<extra></extra>"
+        heatmap = go.Heatmap(z=grid.to_numpy(), coloraxis="coloraxis", hovertemplate=hover)
+        panels.figure.add_trace(heatmap, **panels.place(i))
+    if len(names) == 1:
+        panels.width, panels.height = 760, 340
+    bar = {"title": "α", "thickness": 14, "lenmode": "pixels", "len": 200, "y": 1, "yanchor": "top"}
+    return panels.finish(coloraxis={"colorscale": SCALE, "cmin": 0, "cmax": 1, "colorbar": bar})
+
+
+def _curves(ordered: pd.DataFrame) -> go.Figure:
+    panels = Panels(list(ordered.index), "Heads, by falling α", "α")
+    ranks = list(ordered.columns)
+    for i, (_, values) in enumerate(ordered.iterrows()):
+        start = {"color": GREY, "dash": "dash", "width": 1}
+        panels.figure.add_scatter(x=[1, ranks[-1]], y=[0.5, 0.5], line=start, **panels.place(i))
+        panels.figure.add_scatter(x=ranks, y=values, line_color=BLUE, **panels.place(i))
+    panels.figure.update_traces(mode="lines", name="α")
+    panels.figure.update_yaxes(range=[-0.04, 1.04], dtick=0.5)
+    return panels.finish(showlegend=False)
+
+
+def _summary(wide: pd.DataFrame) -> Table:
+    shares = pd.DataFrame(
+        {
+            "selected": (wide > 0.5).mean(axis=1),
+            "near_binary": ((wide < 0.1) | (wide > 0.9)).mean(axis=1),
+        }
+    )
+
+    def row(name: str, values: pd.Series) -> list[Cell]:
+        return [Cell(name), *(Cell(f"{100 * value:.1f}") for value in values)]
+
+    return Table(
+        f"The share (%) of the {wide.shape[1]} heads that are selected, and that are near binary.",
+        ["Task", "α > 0.5", "α < 0.1 or α > 0.9"],
+        [[row(name, values) for name, values in shares.iterrows()], [row("Mean", shares.mean())]],
+        shares.reset_index(),
+    )

@@ -1,0 +1,110 @@
+"""Methods side by side: the main results, hard injection and the task-agnostic α."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from site_interp.viz.alphas import alpha_maps
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import method_bars
+from site_interp.viz.tables import Cell, Table, estimate, ranked
+
+_MARKS = "Brackets: 95% interval over the n test items. Bold: best; underlined: second best."
+
+
+def main_results(scores: pd.DataFrame) -> Section:
+    """From `studies.main_results`. With several models' frames joined, tables are of the first."""
+    first = scores[scores["model"] == scores["model"].iloc[0]]
+    methods = list(first["method"].unique())
+    tables = {
+        "main_results": method_table(first, methods, ("SITE", "gain", f"SITE - {methods[-2]}")),
+        "main_results_exact": method_table(first, methods, metric="exact_accuracy"),
+    }
+    charts = {"main_results_by_kind": _by_kind(first)}
+    if scores["model"].nunique() > 1:
+        means = scores[scores["level"] == "all"].reset_index(drop=True)
+        short = means["model"].str.rstrip("/").str.split("/").str[-1]
+        names = short if short.nunique() == means["model"].nunique() else means["model"]
+        counts = (
+            "" if means["tasks"].nunique() == 1 else " (" + means["tasks"].astype(str) + " tasks)"
+        )
+        caption = f"Mean accuracy of each model, with 95% intervals. {baseline_note(scores)}"
+        charts["models"] = Chart(method_bars(means, names + counts), caption, scores)
+    return Section("SITE against prompting", charts, tables)
+
+
+def hard_injection(scores: pd.DataFrame) -> Section:
+    """From `studies.hard_injection`."""
+    methods = [method for method in scores["method"].unique() if method != "complement"]
+    gap = ("hard", "gap", "Gap")
+    return Section(
+        "Hard injection and its complement",
+        {"hard_injection_by_kind": _by_kind(scores)},
+        {
+            "hard_injection": method_table(scores, methods),
+            "hard_complement": method_table(scores, ["hard", "complement"], gap),
+        },
+    )
+
+
+def task_agnostic(scores: pd.DataFrame, alpha: pd.DataFrame) -> Section:
+    """From `studies.task_agnostic` and `studies.shared_alpha`."""
+    methods = list(scores["method"].unique())
+    charts = {"task_agnostic_by_kind": _by_kind(scores)}
+    if len(alpha):
+        caption = "The one α that was fitted on all the tasks."
+        charts["task_agnostic_alpha"] = Chart(alpha_maps(alpha), caption, alpha)
+    table = method_table(scores, methods, levels=("kind", "all"))
+    return Section("One α for all tasks", charts, {"task_agnostic": table})
+
+
+def method_table(
+    scores: pd.DataFrame,
+    methods: Sequence[str],
+    difference: tuple[str, str, str] | None = None,
+    *,
+    metric: str = "accuracy",
+    levels: Sequence[str] = ("task", "kind", "all"),
+) -> Table:
+    """A row a task or mean, a column a method. `difference` is a method, its column and a heading."""
+    shown = scores[scores["level"].isin(levels)]
+    blocks = []
+    for kind in sorted(shown["kind"].unique(), key=lambda kind: (kind == "all", kind)):
+        for _, part in shown[shown["kind"] == kind].groupby("level", sort=False):
+            block = []
+            for _, group in part.groupby("task"):
+                rows = group.set_index("method")
+                cells = [Cell(_row_name(group.iloc[0])), Cell(str(rows["n"].max()))]
+                cells += ranked([rows.loc[method] for method in methods], metric)
+                if difference:
+                    cells.append(estimate(rows.loc[difference[0]], difference[1]))
+                block.append(cells)
+            blocks.append(block)
+    what = "Accuracy" if metric == "accuracy" else "Exact accuracy"
+    paired = " The difference is paired by item." if difference else ""
+    return Table(
+        caption(f"{what} (%) of {scores['model'].iloc[0]}.{paired}", scores),
+        ["Task", "n", *methods, *(difference[2:] if difference else ())],
+        blocks,
+        scores[scores["method"].isin(methods)],
+    )
+
+
+def caption(start: str, scores: pd.DataFrame) -> str:
+    failed = " Means leave out the tasks that failed." if (scores["n"] == 0).any() else ""
+    return f"{start} {_MARKS} {baseline_note(scores)}{failed}"
+
+
+def baseline_note(scores: pd.DataFrame) -> str:
+    return f"Few-shot demonstrations: {scores['demonstrations'].iloc[0]}."
+
+
+def _row_name(row: pd.Series) -> str:
+    return row["task"] if row["level"] == "task" else f"Mean, {row['kind']} ({row['tasks']})"
+
+
+def _by_kind(scores: pd.DataFrame) -> Chart:
+    means = scores[scores["level"] != "task"].reset_index(drop=True)
+    labels = means["kind"] + " (" + means["tasks"].astype(str) + " tasks)"
+    text = f"Mean accuracy by kind of task, with 95% intervals. {baseline_note(scores)}"
+    return Chart(method_bars(means, labels), text, means)

@@ -1,0 +1,47 @@
+"""Validation loss and test accuracy by step."""
+
+import pandas as pd
+
+from site_interp.viz.comparisons import baseline_note
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import BLUE, ORANGE, PINK, Panels, error_bars
+
+
+def training_dynamics(scores: pd.DataFrame) -> Section:
+    """From `studies.training_dynamics`."""
+    names = list(scores["task"].unique())
+    failed = set(scores["task"][scores["n"] == 0])
+    panels = Panels(
+        [f"{name} (failed)" if name in failed else name for name in names],
+        "Step",
+        "Test accuracy (%)",
+        height=160 if len(names) > 9 else 210,
+        secondary_y=True,
+    )
+    figure = panels.figure
+    for i, name in enumerate(names):
+        own = scores[scores["task"] == name]
+        fit, baseline = own[own["method"] == "SITE"], own[own["method"] != "SITE"].iloc[0]
+        lines = {
+            "SITE accuracy": {
+                "y": 100 * fit["accuracy"],
+                "line": {"color": BLUE},
+                "error_y": error_bars(fit) | {"width": 0},
+            },
+            f"{baseline['method']} accuracy": {
+                "y": [100 * baseline["accuracy"]] * len(fit),
+                "line": {"color": ORANGE, "dash": "dash"},
+            },
+            "Validation loss (right axis)": {
+                "y": fit["validation_loss"],
+                "line": {"color": PINK, "dash": "dot"},
+                "secondary_y": True,
+            },
+        }
+        for label, line in lines.items():
+            legend = {"name": label, "legendgroup": label, "showlegend": i == 0}
+            figure.add_scatter(x=fit["step"], mode="lines", **legend, **line, **panels.place(i))
+    figure.update_yaxes(range=[-3, 103], dtick=50, secondary_y=False)
+    figure.update_yaxes(rangemode="tozero", nticks=4, tickfont_color=PINK, secondary_y=True)
+    caption = f"Each checkpoint of each fit, with 95% intervals. {baseline_note(scores)}"
+    return Section("During the fit", {"training_dynamics": Chart(panels.finish(), caption, scores)})

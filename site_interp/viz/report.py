@@ -1,0 +1,41 @@
+"""One self-contained HTML page for a whole study."""
+
+from collections.abc import Iterable, Mapping
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from site_interp.data.task import Task
+from site_interp.files import PathLike, write_atomically
+from site_interp.viz.section import Chart, Section
+
+
+def write_report(
+    sections: Iterable[Section],
+    path: PathLike,
+    *,
+    title: str = "site-interp study",
+    settings: Mapping[str, object] | None = None,
+    tasks: Iterable[Task] = (),
+    failures: Mapping[str, str] | None = None,
+) -> None:
+    """Write a page that opens offline. It quotes the first test example of each task."""
+
+    def plot(chart: Chart) -> Markup:
+        options = {"displaylogo": False}
+        return Markup(chart.figure.to_html(full_html=False, include_plotlyjs=False, config=options))
+
+    source = (resources.files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    page = environment.from_string(source).render(
+        title=title,
+        sections=list(sections),
+        settings=settings or {},
+        tasks=list(tasks),
+        failures=failures or {},
+        plot=plot,
+        plotly=Markup(get_plotlyjs()),
+    )
+    write_atomically(path, page)

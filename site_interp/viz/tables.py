@@ -1,0 +1,91 @@
+"""A table, written as CSV, Markdown or booktabs LaTeX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from site_interp.viz.escaping import for_latex, for_markdown, to_csv
+
+_PAGE = 40  # rows past which LaTeX must be able to break the table across pages
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    note: str = ""
+    """Set smaller, after the text: an interval, say."""
+    rank: int = 0
+    """1 for the best of its row, 2 for the second best."""
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: Sequence[str]
+    blocks: Sequence[Sequence[Sequence[Cell]]]
+    """Groups of rows, with a rule between groups."""
+    data: pd.DataFrame
+    """The numbers behind it."""
+    text_columns: int = 1
+    """How many columns, from the left, hold text and not numbers."""
+
+    def to_csv(self) -> str:
+        return to_csv(self.data)
+
+    def to_markdown(self) -> str:
+        def written(cell: Cell) -> str:
+            text = ("{}", "**{}**", "<ins>{}</ins>")[cell.rank].format(for_markdown(cell.text))
+            return f"{text} <sub>{for_markdown(cell.note)}</sub>" if cell.note else text
+
+        rule = [":--" if i < self.text_columns else "--:" for i in range(len(self.header))]
+        rows = [list(map(written, row)) for block in self.blocks for row in block]
+        lines = [f"| {' | '.join(row)} |" for row in [map(for_markdown, self.header), rule, *rows]]
+        return "\n".join([for_markdown(self.caption), "", *lines, ""])
+
+    def to_latex(self) -> str:
+        """A fragment to `\\input`, with the packages booktabs and longtable."""
+
+        def written(cell: Cell) -> str:
+            text = ("", r"\textbf", r"\underline")[cell.rank] + f"{{{for_latex(cell.text)}}}"
+            return rf"{text}~{{\tiny {for_latex(cell.note)}}}" if cell.note else text
+
+        def line(row: Sequence[Cell]) -> str:
+            return " & ".join(map(written, row)) + r" \\"
+
+        columns = "l" * self.text_columns + "r" * (len(self.header) - self.text_columns)
+        caption = rf"\caption{{{for_latex(self.caption)}}}"
+        head = [r"\toprule", line([Cell(text) for text in self.header]), r"\midrule"]
+        body = "\n\\midrule\n".join("\n".join(map(line, block)) for block in self.blocks if block)
+        small = r"\scriptsize\setlength{\tabcolsep}{3pt}"
+        if sum(map(len, self.blocks)) > _PAGE:
+            start = [r"\begingroup" + small, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
+            head = [*head, r"\endfirsthead", *head, r"\endhead"]
+            end = [r"\end{longtable}", r"\endgroup"]
+        else:
+            start = [
+                r"\begin{table}[htbp]\centering" + small,
+                caption,
+                rf"\begin{{tabular}}{{{columns}}}",
+            ]
+            end = [r"\end{tabular}", r"\end{table}"]
+        needs = r"% Needs \usepackage{booktabs,longtable}"
+        return "\n".join([needs, *start, *head, body, r"\bottomrule", *end, ""])
+
+
+def estimate(row: pd.Series, column: str = "accuracy", rank: int = 0) -> Cell:
+    """A percentage with its interval. `column` is accuracy, exact_accuracy, or a difference."""
+    if pd.isna(row[column]):
+        return Cell("failed")
+    prefix = {"accuracy": "", "exact_accuracy": "exact_"}.get(column, f"{column}_")
+    sign = "" if column.endswith("accuracy") else "+"
+    interval = f"[{100 * row[prefix + 'low']:.1f}, {100 * row[prefix + 'high']:.1f}]"
+    return Cell(f"{100 * row[column]:{sign}.1f}", interval, rank)
+
+
+def ranked(rows: Sequence[pd.Series], column: str = "accuracy") -> list[Cell]:
+    """Estimates with the best and second best marked. Those that print alike share a mark."""
+    shown = [float(f"{100 * row[column]:.1f}") for row in rows]
+    best = sorted({value for value in shown if pd.notna(value)}, reverse=True)[:2]
+    ranks = [best.index(value) + 1 if value in best else 0 for value in shown]
+    return [estimate(row, column, rank) for row, rank in zip(rows, ranks, strict=True)]

@@ -1,0 +1,126 @@
+"""The transfer matrix: heatmaps, and each task's best and worst sources of α."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from scipy.cluster import hierarchy
+
+from site_interp.errors import OptionError
+from site_interp.viz.escaping import for_plotly
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import SCALE, styled
+from site_interp.viz.tables import Cell, Table, estimate, ranked
+
+
+def cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] = "kind") -> Section:
+    """From `studies.cross_task`, with tasks ordered by kind and name, or by like transfer."""
+    if order not in ("kind", "cluster"):
+        raise OptionError(f"order must be 'kind' or 'cluster', not {order!r}.")
+    kinds = scores.drop_duplicates("task").sort_values(["kind", "task"]).set_index("task")["kind"]
+    names = list(kinds.index)
+    if order == "cluster":
+        names = _clustered(_matrix(scores, "relative", names))
+    stem = "cross_task" if order == "kind" else "cross_task_clustered"
+    how = "Each task (row) with its own embedding and another task's α (column)"
+    views = {
+        stem: ("accuracy", "Accuracy (%)", f"{how}. Grey cells failed."),
+        f"{stem}_relative": (
+            "relative",
+            "% of the task's own accuracy",
+            f"{how}, as a share of the diagonal. The colours stop at 100%. Grey cells failed, or "
+            "their task scores zero with its own α.",
+        ),
+    }
+    charts = {}
+    for name, (column, title, caption) in views.items():
+        figure = _heatmap(scores, column, names, title)
+        if order == "kind":
+            _mark_kinds(figure, kinds)
+        matrix = _matrix(scores, column, names).reset_index(allow_duplicates=True)
+        charts[name] = Chart(figure, caption, matrix)
+    tables = {
+        "cross_task_top": _extremes(scores, list(kinds.index), best=True),
+        "cross_task_bottom": _extremes(scores, list(kinds.index), best=False),
+    }
+    return Section("Transfer between tasks", charts, tables)
+
+
+def _matrix(scores: pd.DataFrame, column: str, names: list[str]) -> pd.DataFrame:
+    return scores.pivot(index="task", columns="alpha_from", values=column).loc[names, names]
+
+
+def _clustered(relative: pd.DataFrame) -> list[str]:
+    """Tasks sit together when they take from, and give to, the same tasks."""
+    if len(relative) < 3:
+        return list(relative.index)
+    values = relative.fillna(0).clip(upper=1).to_numpy()
+    tree = hierarchy.linkage(np.hstack([values, values.T]), "ward", optimal_ordering=True)
+    return list(relative.index[hierarchy.leaves_list(tree)])
+
+
+def _heatmap(scores: pd.DataFrame, column: str, names: list[str], title: str) -> go.Figure:
+    labels = [for_plotly(name) for name in names]
+    details = [100 * _matrix(scores, c, names) for c in ("accuracy", "low", "high")]
+    figure = go.Figure(
+        go.Heatmap(
+            z=100 * _matrix(scores, column, names).to_numpy(),
+            x=labels,
+            y=labels,
+            zmin=0,
+            zmax=100,
+            colorscale=SCALE,
+            colorbar={"title": {"text": title, "side": "right"}, "thickness": 16, "len": 0.7},
+            texttemplate="%{z:.0f}" if len(names) <= 15 else None,
+            customdata=np.dstack([*details, _matrix(scores, "n", names)]),
+            hovertemplate="%{y}, with the α of %{x}<br>%{customdata[0]:.1f}% "
+            "[%{customdata[1]:.1f}, %{customdata[2]:.1f}], n = %{customdata[3]}<extra></extra>",
+        )
+    )
+    axis = {"type": "category", "dtick": 1, "tickfont_size": 12, "ticks": "", "showline": False}
+    figure.update_xaxes(title="α from", tickangle=-90, **axis)
+    figure.update_yaxes(title="Task evaluated", autorange="reversed", **axis)
+    side, room = max(16 * len(names), 380), min(60 + 6 * max(map(len, names)), 400)
+    margin = {"l": room, "b": room, "t": 40, "r": 110}
+    return styled(figure, side + room + 110, side + room + 40, margin=margin, plot_bgcolor="#CCC")
+
+
+def _mark_kinds(figure: go.Figure, kinds: pd.Series) -> None:
+    start = -0.5
+    for kind, count in kinds.groupby(kinds, sort=False).size().items():
+        where = {"x": start + count / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
+        figure.add_annotation(text=for_plotly(kind), showarrow=False, **where)
+        if start > 0:
+            line = {"line": {"color": "white", "width": 2}, "opacity": 1}
+            figure.add_hline(y=start, **line).add_vline(x=start, **line)
+        start += count
+
+
+def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
+    """Ties go to the task's own α among the best, and then by name."""
+    count = min(3, len(names))
+    foreign = scores.assign(foreign=scores["task"] != scores["alpha_from"])
+    ordered = foreign.sort_values(
+        ["accuracy", "foreign", "alpha_from"], ascending=[not best, best, True]
+    )
+    chosen = [ordered[ordered["task"] == name].head(count) for name in names]
+    blocks = []
+    for name, top in zip(names, chosen, strict=True):
+        rows = [row for _, row in top.iterrows()]
+        cells = ranked(rows) if best else map(estimate, rows)
+        blocks.append(
+            [
+                [Cell("" if i else name), Cell(row["alpha_from"]), Cell(str(row["n"])), cell]
+                for i, (row, cell) in enumerate(zip(rows, cells, strict=True))
+            ]
+        )
+    marks = " Bold: best; underlined: second best." if best else ""
+    return Table(
+        f"For each task, the {count} tasks whose α serves it {'best' if best else 'worst'}. "
+        f"Brackets: 95% interval over the n test items.{marks}",
+        ["Task", "α from", "n", "Accuracy (%)"],
+        blocks,
+        pd.concat(chosen).drop(columns="foreign"),
+        text_columns=2,
+    )
