@@ -8,7 +8,7 @@ class SiteError(Exception):
     """The base of every error that a user can mend."""
 
 
-class OptionError(SiteError, ValueError):
+class OptionError(SiteError):
     """An argument has a value that makes no sense."""
 
 

@@ -25,20 +25,22 @@ _STYLE = (tyro.conf.OmitArgPrefixes,)
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run `site-interp`, and return its exit status."""
-    command = tyro.extras.subcommand_cli_from_dict(
-        _COMMANDS,
-        prog="site-interp",
-        description="Which attention heads do a task? Soft Injection of Task Embeddings.",
-        args=args,
-        config=_STYLE,
-    )
-    return _guarded(command.execute)
+
+    def parse() -> Any:
+        return tyro.extras.subcommand_cli_from_dict(
+            _COMMANDS,
+            prog="site-interp",
+            description="Which attention heads do a task? Soft Injection of Task Embeddings.",
+            args=args,
+            config=_STYLE,
+        )
+
+    return _guarded(lambda: parse().execute())
 
 
 def run_script(options: type[T], script: Callable[[T], int], description: str | None) -> NoReturn:
     """Fill a dataclass from the command line, run `script` on it, and exit as the command does."""
-    parsed = tyro.cli(options, description=description, config=_STYLE)
-    sys.exit(_guarded(lambda: script(parsed)))
+    sys.exit(_guarded(lambda: script(tyro.cli(options, description=description, config=_STYLE))))
 
 
 def _guarded(action: Callable[[], int]) -> int:

@@ -92,7 +92,7 @@ class StudyOptions(FitOptions):
         )
 
     def publish(self, sections: Iterable["Section"], failures: dict[str, str]) -> int:
-        """Write the figures and tables, report the tasks that failed, and return the exit status."""
+        """Write the figures and tables, list the failed tasks, and return the exit status."""
         written = si.viz.save(sections, self.out, formats=self.formats)
         print(f"Wrote {len(written)} files to {self.out}")
         for name, message in failures.items():

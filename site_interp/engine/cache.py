@@ -24,12 +24,12 @@ class Pool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._stores: dict[tuple[int, str], Store] = {}
+        self.stores: dict[tuple[int, str], Store] = {}
 
     def store(self, layer: int, kind: str, like: Store) -> Store:
-        if (layer, kind) not in self._stores:
-            self._stores[layer, kind] = like.new_empty(self.capacity, *like.shape[1:])
-        return self._stores[layer, kind]
+        if (layer, kind) not in self.stores:
+            self.stores[layer, kind] = like.new_empty(self.capacity, *like.shape[1:])
+        return self.stores[layer, kind]
 
 
 class PassCache(DynamicCache):

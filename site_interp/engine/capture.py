@@ -83,17 +83,17 @@ def _capture(
     with progress_bar("Capturing heads", len(prompts), progress, "prompt") as bar:
         # Nothing is built on these prompts later, so a small tree does as well as a large one.
         for indices, size in batches(prompts, token_budget // 2):
-            tree = PrefixTree(model, size, token_budget)
-            paths, passes = tree.insert([prompts[i] for i in indices])
-            ends = np.array([path[-1] for path in paths])
-            for one in passes:
-                span = one.layout.span  # in a new tree, a token's number is its slot
-                inside = ((ends >= span.start) & (ends < span.stop)).nonzero()[0]
-                if len(inside):
-                    yield [indices[i] for i in inside], _read(one, ends[inside] - span.start)
-                    bar.update(len(inside))
-                else:
-                    one.run(cache_only=True)
+            with PrefixTree(model, size, token_budget) as tree:
+                paths, passes = tree.insert([prompts[i] for i in indices])
+                ends = np.array([path[-1] for path in paths])
+                for one in passes:
+                    span = one.layout.span  # in a new tree, a token's number is its slot
+                    inside = ((ends >= span.start) & (ends < span.stop)).nonzero()[0]
+                    if len(inside):
+                        yield [indices[i] for i in inside], _read(one, ends[inside] - span.start)
+                        bar.update(len(inside))
+                    else:
+                        one.run(cache_only=True)
 
 
 def _read(one: Pass, cells: np.ndarray) -> Heads:

@@ -53,9 +53,9 @@ class Decoder:
             indices = [numbers[i] for i in group]
             most = len(indices) * count * self.max_new_tokens
             room = min(most, max(spare, self.token_budget - size))
-            tree = PrefixTree(self.model, size + room, self.token_budget)
-            rows, live = start(tree, prompts, indices)
-            self._finish(tree, live)
+            with PrefixTree(self.model, size + room, self.token_budget) as tree:
+                rows, live = start(tree, prompts, indices)
+                self._finish(tree, live)
             yield rows
 
     def _start_shared(

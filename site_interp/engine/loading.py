@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
-from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from site_interp.engine.tokens import remember_tokenizer
@@ -60,7 +59,7 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
         with torch.random.fork_rng(devices=[]):
             model = build_bridge_from_module(
                 module,
-                determine_architecture_from_hf_config(module.config),
+                type(module).__name__,
                 hf_config=copy.deepcopy(module.config),
                 tokenizer=copy.deepcopy(tokenizer),
                 model_name=name,
@@ -68,7 +67,7 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
     except ValueError as error:
         raise ModelError(
             f"TransformerLens cannot wrap {name} ({type(module).__name__}): "
-            f"{_first_line(error)[:120]}"
+            f"{_first_line(error)[:200]}"
         ) from error
     remember_tokenizer(model, tokenizer)
     model.eval()

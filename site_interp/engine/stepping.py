@@ -50,15 +50,15 @@ def first_token_losses(
     count = variants.count
     losses = torch.empty(len(prompts), count)
     for indices, size in batches([prompt[:-1] for prompt in prompts], token_budget, count):
-        tree = PrefixTree(model, size, token_budget)
-        prefixes = tree.prefill([prompts[i][:-1] for i in indices])
-        rows = np.repeat(indices, count)
-        paths = [prefix for prefix in prefixes for _ in range(count)]
-        last = [prompts[i][-1] for i in rows]
-        wanted = torch.tensor([targets[i] for i in rows])
-        _, passes = step(tree, paths, last, variants, list(range(count)) * len(indices))
-        found = [cross_entropy(logits, wanted[span]).cpu() for span, logits in passes]
-        losses[indices] = torch.cat(found).view(-1, count)
+        with PrefixTree(model, size, token_budget) as tree:
+            prefixes = tree.prefill([prompts[i][:-1] for i in indices])
+            rows = np.repeat(indices, count)
+            paths = [prefix for prefix in prefixes for _ in range(count)]
+            last = [prompts[i][-1] for i in rows]
+            wanted = torch.tensor([targets[i] for i in rows])
+            _, passes = step(tree, paths, last, variants, list(range(count)) * len(indices))
+            found = [cross_entropy(logits, wanted[span]).cpu() for span, logits in passes]
+            losses[indices] = torch.cat(found).view(-1, count)
     return losses
 
 

@@ -5,11 +5,11 @@ variant of it. `prefill` computes those tokens, without gradients; prompts that 
 their start. `extend` then hangs one token on any path, as often as there are variants or
 generated tokens, and runs them together.
 
-    tree = PrefixTree(model, capacity)
-    prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
-    _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts])
-    for one in passes:
-        logits = one.logits()   # under any hooks; one.layout.cells says which token is where
+    with PrefixTree(model, capacity) as tree:
+        prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
+        _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts])
+        for one in passes:
+            logits = one.logits()   # under any hooks; one.layout.cells says which token is where
 
 Every pass is the model's own forward pass, with a cache, a mask and position ids of our making.
 """
@@ -46,6 +46,13 @@ class PrefixTree:
         self.windows = layer_windows(model.original_model.config)
         weight = model.original_model.get_input_embeddings().weight
         self.dtype, self.device = weight.dtype, weight.device
+
+    def __enter__(self) -> "PrefixTree":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Free the keys and values now, so that they are gone before the next tree is filled."""
+        self.pool.stores.clear()
 
     @property
     def room(self) -> int:

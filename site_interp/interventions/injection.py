@@ -187,7 +187,7 @@ class Injection:
                 history=None if history is None else pd.DataFrame(history),
                 checkpoints={step: tensors[f"checkpoint.{step}"] for step in steps},
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OptionError) as error:
             raise StorageError(f"{path} is damaged: {error!r}.") from error
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ where all the checkpoints are variants on each validation prompt.
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -98,7 +98,7 @@ def fit_gates(
     token_budget: int,
     progress: bool,
 ) -> Optimized:
-    """Fit `params["logits"]`, a row a problem. `embeddings` follows the problems' tasks in order."""
+    """Fit `params["logits"]`, a row a problem. `embeddings` has one for each of their tasks."""
     device = model.original_model.get_input_embeddings().weight.device
     embeddings = embeddings.to(device)
     sparsity = torch.tensor([problem.sparsity for problem in problems], device=device)
@@ -113,6 +113,8 @@ def fit_gates(
         for step in range(recipe.steps)
     ]
 
+    steps = _steps(model, schedule, token_budget)
+
     def hooks(params: Params, part: _Part) -> list[Hook]:
         cells = torch.from_numpy(part.one.layout.cells).to(device)
         alpha = params["logits"].sigmoid()[part.problems[cells]]
@@ -123,7 +125,10 @@ def fit_gates(
         losses = cross_entropy(part.one.logits(), part.targets[span]).to(device)
         return losses.new_zeros(len(problems)).index_add(0, part.problems[span], losses) / size
 
-    def validate(model: TransformerBridge, checkpoints: list[Params]) -> Tensor:
+    def validate(
+        model: TransformerBridge, checkpoints: list[Params]
+    ) -> Float[Tensor, "checkpoint problem"]:
+        steps.close()  # frees the last steps' prefixes
         alphas = torch.stack([checkpoint["logits"].sigmoid() for checkpoint in checkpoints])
         users = defaultdict(list)  # problems with the same validation prompts share them
         for number, problem in enumerate(problems):
@@ -146,7 +151,7 @@ def fit_gates(
         model,
         params={"logits": torch.zeros(shape, dtype=torch.float32, device=device)},
         hooks=hooks,
-        batches=_steps(model, schedule, token_budget),
+        batches=steps,
         sub_batches=lambda parts: parts,
         loss=loss,
         penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
@@ -160,7 +165,7 @@ def fit_gates(
 
 def _steps(
     model: TransformerBridge, schedule: list[list[_Row]], token_budget: int
-) -> Iterator[Iterator[_Part]]:
+) -> Generator[Iterator[_Part], None, None]:
     """Each step as its passes. A step too large for the budget goes through several trees."""
     start = 0
     while start < len(schedule):
@@ -185,18 +190,18 @@ def _window(
 ) -> Iterator[Iterator[_Part]]:
     """Compute the prefixes of some steps, then give out those steps."""
     prefixes = list({row.item.prompt[:-1] for rows in steps for row in rows})
-    tree = PrefixTree(model, _size(steps), token_budget)
-    paths = dict(zip(prefixes, tree.prefill(prefixes), strict=True))
-    for rows in steps:
-        rows = sorted(rows, key=lambda row: row.item.prompt)
-        prompts = [row.item.prompt for row in rows]
-        table = [(row.problem, row.embedding, row.item.target) for row in rows]
-        columns = torch.tensor(table, device=tree.device).unbind(1)
-        with tree.scratch():
-            _, passes = tree.extend(
-                [paths[p[:-1]] for p in prompts], [p[-1] for p in prompts], gradients=True
-            )
-            yield (_Part(one, *columns) for one in passes)
+    with PrefixTree(model, _size(steps), token_budget) as tree:
+        paths = dict(zip(prefixes, tree.prefill(prefixes), strict=True))
+        for rows in steps:
+            rows = sorted(rows, key=lambda row: row.item.prompt)
+            prompts = [row.item.prompt for row in rows]
+            table = [(row.problem, row.embedding, row.item.target) for row in rows]
+            columns = torch.tensor(table, device=tree.device).unbind(1)
+            with tree.scratch():
+                _, passes = tree.extend(
+                    [paths[p[:-1]] for p in prompts], [p[-1] for p in prompts], gradients=True
+                )
+                yield (_Part(one, *columns) for one in passes)
 
 
 def _size(steps: list[list[_Row]]) -> int:

@@ -12,7 +12,7 @@ from site_interp.studies.summaries import with_intervals
 
 
 def training_dynamics(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
-    """For each task, a SITE row at every checkpoint's `step`, and a row for the few-shot baseline."""
+    """For each task, a SITE row at every checkpoint's `step`, and a few-shot baseline row."""
     return labelled(run, with_intervals(run.score(checkpoint_trials(run, tasks))))
 
 

@@ -84,7 +84,7 @@ class Folder:
 
     @contextmanager
     def _claim(self, kind: str, units: set[str]) -> Iterator[set[str]]:
-        """Lock those of the units that are free. One process claims at a time, so groups stay whole."""
+        """Lock the units that are free. One process claims at a time, so groups stay whole."""
         locks = self.root / "locks"
         require_writable(locks)
         held = set()

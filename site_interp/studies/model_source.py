@@ -1,8 +1,8 @@
 """A run's model: known by its content, and loaded only when there is work for it.
 
-Results are keyed by a digest of the model's weights, configuration, tokenizer and dtype. That digest
-needs the model, so the folder notes it beside a cheap stamp of the model's files. While the stamp is
-unchanged, or the files are not on this machine, the note stands in for the model.
+Results are keyed by a digest of the model's weights, configuration, tokenizer and dtype. That
+digest needs the model, so the folder notes it beside a cheap stamp of the model's files. While the
+stamp is unchanged, or the files are not on this machine, the note stands in for the model.
 """
 
 import os

@@ -184,7 +184,9 @@ class Run:
                 return embedding
             stored = self._load(key, named[name])
             return (
-                stored if isinstance(stored, Failed) else _retold(stored, embedding, {"task": name})
+                stored
+                if isinstance(stored, Failed)
+                else _retold(stored, embedding, {"task": name, "data": named[name].fingerprint})
             )
 
         return {name: paired(name, embedding) for name, embedding in found.items()}
@@ -340,7 +342,7 @@ def _grouped(keys: list[str], by: Callable[[str], Hashable]) -> list[list[str]]:
 
 
 def _by_length(task: Task) -> tuple[int, str]:
-    """Tasks of like length are fitted together, so that long prompts do not crowd out short ones."""
+    """Tasks of like length are fitted together, so that long prompts crowd out no short ones."""
     return -sum(len(example.input) for example in task.train[:100]), task.name
 
 

@@ -42,7 +42,7 @@ def _shots(scores: pd.DataFrame) -> Chart:
             )
     panels.figure.update_xaxes(tickvals=np.log1p(shots), ticktext=shots)
     panels.figure.update_yaxes(range=[-3, 103])
-    text = "N-shot prompting, and SITE refitted on an embedding from N-shot prompts, with 95% intervals."
+    text = "N-shot prompting, and SITE refitted on N-shot embeddings, with 95% intervals."
     return Chart(panels.finish(), f"{text} {baseline_note(scores)}", rows)
 
 

@@ -66,7 +66,7 @@ def method_table(
     metric: str = "accuracy",
     levels: Sequence[str] = ("task", "kind", "all"),
 ) -> Table:
-    """A row a task or mean, a column a method. `difference` is a method, its column and a heading."""
+    """A row a task or mean, a column a method. `difference` is (method, column, heading)."""
     shown = scores[scores["level"].isin(levels)]
     blocks = []
     for kind in sorted(shown["kind"].unique(), key=lambda kind: (kind == "all", kind)):

@@ -1,4 +1,4 @@
-"""The one look of all figures: the Okabe-Ito colours and the viridis scale, safe for colour blindness."""
+"""The one look of all figures: Okabe-Ito colours and viridis, both safe for colour blindness."""
 
 from collections.abc import Sequence
 from typing import Any

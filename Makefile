@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+# What pip is asked for. Name a version, or add an index, to choose a CPU-only or a CUDA build.
+TORCH ?= torch
+BIN := $(VENV)/bin
+
+.PHONY: demo test install
+
+demo: install
+	$(BIN)/site-interp demo
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

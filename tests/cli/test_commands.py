@@ -1,0 +1,145 @@
+import json
+import re
+import runpy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import site_interp as si
+from site_interp.cli import main
+from tests import tiny
+
+ROOT = Path(__file__).parents[2]
+RECIPE = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.QUICK.items()]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def quick(model_folder):
+    return [f"--model={model_folder}", *RECIPE]
+
+
+def test_import_and_help_do_not_import_torch():
+    script = """if True:
+        import sys, site_interp
+        from site_interp.cli import main
+        assert main(["tasks"]) == 0
+        try:
+            main(["study", "--help"])
+        except SystemExit:
+            assert "torch" not in sys.modules"""
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "country-capital" in output.stdout and "--demo-sets" in output.stdout
+
+
+def test_fit_evaluate_and_generate(quick, model_folder, task, capsys):
+    assert main(["fit", "demo-plural", "demo-past", "--template", r"{x} = {y}\n", *quick]) == 0
+    assert "Fitting" in capsys.readouterr().err
+    model, saved = si.load_model(model_folder), si.Injection.load("demo-plural.safetensors")
+    tiny.close(saved.alpha, si.fit(model, task, template="{x} = {y}\n", **tiny.QUICK).alpha, 1e-3)
+
+    use = ["--injection", "demo-plural.safetensors", "--gates", "3"]
+    assert main(["generate", "cat", "dog", *use]) == 0
+    answers = si.generate(model, ["cat", "dog"], saved.top(3))
+    assert capsys.readouterr().out == "\n".join(answers) + "\n"
+
+    Path("t.json").write_text(json.dumps([["cat", answers[0]]] * 20))
+    assert main(["evaluate", "t.json", *use, "--limit", "3"]) == 0
+    assert "accuracy 100.0%, exact 100.0%, n = 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["fit", "antonim"], "Did you mean antonym"),
+        (["fit"], "empty"),
+        (["fit", "demo-past", "--steps=-1"], "steps"),
+        (["fit", "demo-past", "--seed=-1"], "seed"),
+        (["fit", "demo-past", "--template", "7"], "template"),
+        (["fit", "demo-past", "--out", "file/x"], "Cannot write"),
+        (["fit", "demo-past", "--out", "other.safetensors"], "not overwrite"),
+        (["fit", "builtin", "--out", "a.safetensors"], "one file"),
+        (["fit", "demo-past", "--model", "."], "Cannot load the model"),
+        (["evaluate", "demo-past", "--injection", "file"], "damaged"),
+        (["generate", "a", "--injection", "nothing"], "no injection file"),
+        (["study", "--tasks", "builtin", "--out", "file"], "Cannot write"),
+    ],
+)
+def test_an_error_is_one_line(args, cause, capsys):
+    for name in ("file", "other.safetensors"):
+        Path(name).write_text("mine")
+    assert main(args) == 1
+    assert re.fullmatch(f"error: .*{cause}.*\n", capsys.readouterr().err)
+    assert Path("other.safetensors").read_text() == "mine"
+
+
+def test_the_demo_ends_in_a_report(quick, capsys):
+    assert main(["demo", *quick, "--limit=2", "--shared-steps=2", "--formats", "html"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search("0-shot +2-shot +soft +hard +complement", printed)
+    assert "not the paper's" in printed
+    written = {path.name for path in Path("site-interp-demo").iterdir()}
+    assert {"report.html", "alpha.html", "cross_task.html"} <= written
+
+
+@pytest.mark.parametrize("tasks", [["long.json"], ["long.json", "demo-past"]])
+def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
+    Path("long.json").write_text(json.dumps([["1" * 300, "a"]] * 20))
+    options = ["--limit=2", "--shared-steps=2", "--formats", "--no-progress"]
+    assert main(["study", *quick, *options, "--tasks", *tasks]) == 3
+    assert capsys.readouterr().err.startswith("failed: long: ")
+    assert "| failed |" in Path("results/main_results.md").read_text()
+
+
+SCRIPTS = {
+    "ablations": "ablation_template.tex",
+    "alpha_distribution": "alpha_sorted.csv",
+    "cross_task": "cross_task_clustered_relative.csv",
+    "hard_injection": "hard_complement.md",
+    "main_results": "models.csv",
+    "task_agnostic": "task_agnostic_alpha.csv",
+    "training_dynamics": "training_dynamics.csv",
+}
+
+
+@pytest.mark.parametrize("script", sorted(path.stem for path in (ROOT / "analyses").glob("*.py")))
+def test_each_analysis_runs(script, quick, monkeypatch, tmp_path):
+    args = [
+        *quick,
+        "--limit=2",
+        "--shared-steps=2",
+        "--formats",
+        "--tasks",
+        "demo-past",
+        "demo-ing",
+    ]
+    if script == "main_results":
+        args += ["--compare", str(tiny.save_model(tmp_path / "second", "gpt2"))]
+    if script == "ablations":
+        args += ["--shots", "1", "--prompts", "1", "--templates", "2"]
+    monkeypatch.setattr(sys, "argv", [script, *args])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "analyses" / f"{script}.py"), run_name="__main__")
+    assert stop.value.code == 0
+    assert len(Path("results", SCRIPTS[script]).read_text().splitlines()) > 2
+
+
+def test_the_demo_runs_from_a_wheel_alone(quick, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    script = "import sys, site_interp as si; print(si.__file__); sys.exit(si.cli.main())"
+    args = ["demo", *quick, "--limit=1", "--shared-steps=1", "--formats"]
+    done = subprocess.run([sys.executable, "-c", script, *args], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path(done.stdout.splitlines()[0]).is_relative_to(tmp_path)
+    assert Path("site-interp-demo/report.html").stat().st_size > 1_000_000

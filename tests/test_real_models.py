@@ -1,0 +1,57 @@
+"""What only real checkpoints show. They are downloaded once."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+
+import site_interp as si
+from site_interp.interventions.identity import ModelIdentity
+from tests.reference import Reference
+from tests.tiny import close
+
+NAME = "HuggingFaceTB/SmolLM2-135M"
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return si.load_model(NAME, device="cpu")
+
+
+def test_smollm2_matches_the_reference_and_learns_a_task(smol):
+    plain = tf.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    reference, task = (
+        Reference(plain, tf.AutoTokenizer.from_pretrained(NAME)),
+        si.load_task("demo-ing"),
+    )
+    close(si.capture_heads(smol, ["Q: 12\nA:"])[0], reference.head_outputs("Q: 12\nA:"), 1e-3)
+    injection = si.fit(smol, task, n_prompts=2, steps=15, batch_size=4, lr=0.4, n_valid=5)
+    result = si.evaluate(smol, task, injection, limit=10, max_new_tokens=4)
+    prompt = reference.query(task.test[0].input)
+    assert result.examples["answer"][0] == reference.reply(
+        prompt, injection.embedding, injection.alpha, 4
+    )
+    assert result.accuracy > si.evaluate(smol, task, limit=10, max_new_tokens=4).accuracy + 0.4
+
+
+def test_the_identity_tells_base_from_instruct_and_not_fp32_from_bf16(smol):
+    def identity(name):
+        return ModelIdentity.of(tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16))
+
+    assert ModelIdentity.of(smol).matches(identity(NAME))
+    tensors = torch.zeros(30, 9, 64), torch.zeros(30, 9)
+    with pytest.raises(si.ModelMismatchError, match="Instruct"):
+        si.generate(smol, ["a"], si.Injection(*tensors, identity=identity(NAME + "-Instruct")))
+
+
+def test_the_steering_example_in_the_docs_steers(smol, monkeypatch):
+    monkeypatch.setattr(si, "load_model", lambda name: smol)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (DOCS / "optimize-hooks.md").read_text(), re.S):
+        exec(code, names)
+    losses = names["fitted"].history["validation_loss"].dropna()
+    assert losses.min() < 0.2 * losses.iloc[0]
+    assert all(answer.startswith("Paris") for answer in names["answers"])

@@ -1,0 +1,140 @@
+"""Figures, tables and the report, of tasks whose names and examples are hostile to every format."""
+
+import io
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import site_interp as si
+from site_interp.viz.tables import Cell, Table, ranked
+from tests import tiny
+
+NASTY = "<script>window.hacked=1</script> a&b_c 5% $x$"
+FORMULA = "=1+1 | [é中]{\\"
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    nouns = si.load_task("demo-plural").train[:30]
+    tasks = [
+        si.load_task([(f"{NASTY} {x}", "s & <b>_%") for x, _ in nouns], name=NASTY),
+        si.load_task([(x, "s") for x, _ in nouns], name=FORMULA),
+        si.load_task([("1" * 300, "s")] * 20, name="007"),
+        si.load_task("demo-third"),
+    ]
+    options = {"recipe": si.Recipe(**tiny.QUICK), "limit": 3, "shared_steps": 2, "progress": False}
+    run = si.Run(tmp_path_factory.mktemp("run"), tiny.pair("llama").model, **options)
+    studies, viz = si.studies, si.viz
+    main = studies.main_results(run, tasks)
+    sections = [
+        viz.main_results(pd.concat([main, main.assign(model=NASTY)])),
+        viz.cross_task(studies.cross_task(run, tasks)),
+        viz.cross_task(studies.cross_task(run, tasks), order="cluster"),
+        viz.hard_injection(studies.hard_injection(run, tasks)),
+        viz.task_agnostic(studies.task_agnostic(run, tasks), studies.shared_alpha(run, tasks)),
+        viz.alpha_distribution(studies.alpha_distribution(run, tasks)),
+        viz.training_dynamics(studies.training_dynamics(run, tasks)),
+        viz.ablations(studies.ablations(run, tasks, shots=[0, 1], prompts=[1], templates=[1])),
+    ]
+    return run, tasks, sections
+
+
+def test_the_report_opens_offline_and_shows_users_text_as_text(study, tmp_path, program):
+    run, tasks, sections = study
+    path = tmp_path / "report.html"
+    si.viz.write_report(sections, path, title=NASTY, tasks=tasks, failures=run.failures)
+    charts = sum(len(section.charts) for section in sections)
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program("chromium", "google-chrome"))
+        page = browser.new_page(offline=True)
+        faults, requests = [], []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        page.wait_for_function(f"document.querySelectorAll('.plot-container').length == {charts}")
+        assert page.evaluate("window.hacked") is None
+        assert page.inner_text("h1") == NASTY
+        assert {NASTY, FORMULA, "007"} <= set(page.locator(".ytick text").all_text_contents())
+        assert NASTY in page.locator(".annotation-text").all_text_contents()
+        cells = page.locator("td").all_text_contents()
+        assert {NASTY, "failed", *tasks[0].test[0]} <= set(cells)
+        assert "context holds 512" in page.inner_text(".failures")
+        assert not faults
+        assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [
+            path.as_uri()
+        ]
+
+
+def test_every_table_compiles(study, tmp_path, program):
+    long = Table(NASTY, ["a"], [[[Cell("[x]*")]] * 90], pd.DataFrame())
+    sections = [*study[2], si.viz.Section("", tables={"long": long})]
+    tables = {
+        path.name for path in si.viz.save(sections, tmp_path, formats=()) if path.suffix == ".tex"
+    }
+    body = "".join(rf"\input{{{name}}}\clearpage" for name in tables)
+    start = r"\documentclass{article}\usepackage{booktabs,longtable}\begin{document}"
+    (tmp_path / "all.tex").write_text(start + body + r"\end{document}")
+    command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert r"a\&b\_c 5\% \$x\$" in (tmp_path / "main_results.tex").read_text()
+
+
+def test_csv_and_markdown_keep_text_as_text(study):
+    table = study[2][0].tables["main_results"]
+    names = pd.read_csv(io.StringIO(table.to_csv()), dtype=str)["task"]
+    assert {NASTY, "'" + FORMULA, "007"} <= set(names)
+    markdown = table.to_markdown()
+    assert r"&lt;/script&gt; a&amp;b\_c 5% \$x\$" in markdown
+    assert r"| =1+1 \| \[é中\]{\\ |" in markdown
+
+
+def test_the_best_and_second_best_are_marked():
+    values = [0.2, 0.9, 0.5, 0.9, float("nan")]
+    cells = ranked([pd.Series({"accuracy": value, "low": 0, "high": 1}) for value in values])
+    assert [cell.rank for cell in cells] == [0, 1, 2, 1, 0]
+    table = Table("", list("abcde"), [[cells]], pd.DataFrame())
+    assert r"\textbf{90.0}" in table.to_latex() and r"\underline{50.0}" in table.to_latex()
+    assert "**90.0**" in table.to_markdown() and "| failed |" in table.to_markdown()
+
+
+def test_heatmaps_and_extremes_show_the_right_cells():
+    names = ["a", "b", "c", "d"]
+    twin = {"a": "c", "c": "a", "b": "d", "d": "b"}
+    cells = [
+        (t, s, 0.8 if s == t else 0.6 if s == twin[t] else ord(s) / 1000)
+        for t in names
+        for s in names
+    ]
+    scores = pd.DataFrame(cells, columns=["task", "alpha_from", "accuracy"])
+    scores = scores.assign(kind="k", n=10, low=0, high=1, relative=scores["accuracy"] / 0.8)
+    section = si.viz.cross_task(scores)
+    assert section.charts["cross_task"].figure.data[0].z[0] == pytest.approx([80, 9.8, 60, 10])
+    assert section.tables["cross_task_top"].data["alpha_from"][:3].tolist() == ["a", "c", "d"]
+    assert section.tables["cross_task_bottom"].data["alpha_from"][:3].tolist() == ["b", "d", "c"]
+    order = (
+        si.viz.cross_task(scores, order="cluster").charts["cross_task_clustered"].figure.data[0].x
+    )
+    assert twin[order[0]] == order[1]
+
+
+def test_static_images(study, tmp_path, program):
+    program("chromium", "google-chrome")
+    si.viz.save(study[2][1:2], tmp_path, formats=("png", "svg", "pdf"))
+    for suffix, start in (("png", b"\x89PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")):
+        assert (tmp_path / f"cross_task.{suffix}").read_bytes().startswith(start)
+    assert "<script>" not in (tmp_path / "cross_task.svg").read_text()
+
+
+@pytest.mark.parametrize("missing", ["exporter", "browser"])
+def test_without_static_export_the_rest_is_written(study, tmp_path, monkeypatch, missing):
+    if missing == "exporter":
+        monkeypatch.setitem(sys.modules, "kaleido", None)
+    else:
+        monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no-browser"))
+    with pytest.warns(UserWarning, match="No static images"):
+        written = si.viz.save(study[2][1:2], tmp_path)
+    assert {path.suffix for path in written} == {".csv", ".html", ".md", ".tex"}
