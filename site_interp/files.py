@@ -12,9 +12,14 @@ from site_interp.errors import StorageError
 PathLike = str | os.PathLike[str]
 
 
+def to_path(path: PathLike) -> Path:
+    """With `~` read as the home folder."""
+    return Path(os.path.expanduser(path))
+
+
 def write_atomically(path: PathLike, content: bytes | str) -> None:
     """Write `content` (text as UTF-8) to `path`, making its folder if need be."""
-    path = Path(path)
+    path = to_path(path)
     draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,8 +38,8 @@ def write_atomically(path: PathLike, content: bytes | str) -> None:
 def require_writable(folder: PathLike) -> None:
     """Make `folder` and try it, so that a bad output path fails before the work and not after."""
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        to_path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=to_path(folder)).close()
     except OSError as error:
         raise StorageError(f"Cannot write in the folder {folder}: {error.strerror}.") from error
 

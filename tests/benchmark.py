@@ -4,8 +4,8 @@
     python -m tests.benchmark --memory squad_val
 
 The engine does each job in full. The reference handles one prompt at a time, so its time is linear
-in the work: it does `--share` of each part of a job, and its time is scaled up. `--share 1` runs it
-whole, which takes hours on a CPU.
+in the work: it does `--share` of each part of a job, once before the engine and once after, and its
+time is scaled up. `--share 1` runs whole fits, which takes over an hour on a CPU.
 """
 
 import math
@@ -24,6 +24,7 @@ from tests.reference import Reference
 
 QUIET = {"progress": False}
 ITEMS, ALPHAS = 100, 57
+RNG = random.Random(0)
 
 
 def timed(job):
@@ -36,15 +37,15 @@ def timed(job):
 
 def scaled(job, items, share):
     """The time of `job` on all the items, from its time on a random share of them."""
-    some = random.Random(0).sample(items, math.ceil(share * len(items)))
+    some = RNG.sample(items, math.ceil(share * len(items)))
     return timed(lambda: job(some))[0] * len(items) / len(some)
 
 
 def plain_fit(reference, task, injection, share):
     """The paper's recipe: 50 prompts, 400 steps, and validation at 8 checkpoints."""
-    rng, t, alpha = random.Random(0), injection.embedding, injection.alpha
-    prompts = [rng.sample(task.train, 11) for _ in range(50)]
-    steps = [[(rng.choice(task.train), t)] for _ in range(400)]
+    t, alpha = injection.embedding, injection.alpha
+    prompts = [RNG.sample(task.train, 11) for _ in range(50)]
+    steps = [[(RNG.choice(task.train), t)] for _ in range(400)]
     return (
         scaled(reference.embedding, prompts, share)
         + scaled(reference.train, steps, share)
@@ -54,6 +55,17 @@ def plain_fit(reference, task, injection, share):
     )
 
 
+def race(job, theirs, mine):
+    """Time the reference before and after the engine, since a machine's speed drifts."""
+    before = theirs()
+    seconds, result = timed(mine)
+    reference = (before + theirs()) / 2
+    print(
+        f"| `{job}` | {reference:,.0f} | {seconds:.1f} | {reference / seconds:.1f}× |", flush=True
+    )
+    return result
+
+
 def speed(name, device, dtype, share):
     model = si.load_model(name, device=device, dtype=dtype)
     module = model.original_model
@@ -61,40 +73,38 @@ def speed(name, device, dtype, share):
     reference = Reference(plain, tf.AutoTokenizer.from_pretrained(name))
     twelve = si.load_tasks("twelve")
     task = twelve[0]
-    plain_fit(reference, task, si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET), 1e-3)
+    warm = si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET)
+    plain_fit(reference, task, warm, 1e-3)
 
     print(name, dtype, module.device, platform.machine(), f"{torch.get_num_threads()} threads\n")
     print("| Job | Reference (s) | Engine (s) | Ratio |\n| --- | --: | --: | --: |")
-
-    def report(job, theirs, mine):
-        print(f"| {job} | {theirs:,.0f} | {mine:.1f} | {theirs / mine:.1f}× |", flush=True)
-
-    seconds, own = timed(lambda: si.fit(model, task, **QUIET))
-    report("`fit`", plain_fit(reference, task, own, share), seconds)
-
-    # Twelve tasks' worth of samples needs a smaller share of each.
-    seconds, fitted = timed(lambda: si.fit_many(model, twelve, **QUIET))
-    theirs = sum(
-        plain_fit(reference, t, fitted[t.name], share / 6 if share < 1 else 1) for t in twelve
+    own = race(
+        "fit", lambda: plain_fit(reference, task, warm, share), lambda: si.fit(model, task, **QUIET)
     )
-    report("`fit_many`", theirs, seconds)
+    each = share / 4 if share < 1 else 1  # twelve tasks' samples add up
+    fitted = race(
+        "fit_many",
+        lambda: sum(plain_fit(reference, one, warm, each) for one in twelve),
+        lambda: si.fit_many(model, twelve, **QUIET),
+    )
 
     def generate(items):
         for x, _ in items:
             reference.generate(reference.query(x), own.embedding, own.alpha, 20, cache=True)
 
-    generating = scaled(generate, task.test[:ITEMS], share)
-    report(
-        "`evaluate`",
-        generating,
-        timed(lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))[0],
-    )
+    def generating():
+        return scaled(generate, task.test[:ITEMS], share)
+
+    race("evaluate", generating, lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))
 
     # Real α's, since how soon an answer goes wrong decides the cost: the twelve fits' checkpoints.
     alphas = [i.checkpoints[step] for step in (400, 350, 300, 250, 200) for i in fitted.values()]
     columns = {task.name: own} | {str(i): own.replace(alpha=alphas[i]) for i in range(ALPHAS - 1)}
-    seconds, _ = timed(lambda: si.transfer_matrix(model, [task], columns, limit=ITEMS, **QUIET))
-    report("`transfer_matrix`", ALPHAS * generating, seconds)
+    race(
+        "transfer_matrix",
+        lambda: ALPHAS * generating(),
+        lambda: si.transfer_matrix(model, [task], columns, limit=ITEMS, **QUIET),
+    )
 
 
 def peak_memory(name, device, dtype, task_name, share):
@@ -121,7 +131,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     device: str | None = None,
     dtype: str = "float32",
-    share: float = 0.1,
+    share: float = 0.04,
     memory: str | None = None,
 ):
     """Time the engine against the plain reference, or measure its peak memory.

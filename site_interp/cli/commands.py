@@ -11,7 +11,7 @@ import site_interp as si
 from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, FitOptions, parse_template
 from site_interp.data.recipe import MAX_NEW_TOKENS
 from site_interp.errors import FitError, OptionError, StorageError
-from site_interp.files import require_writable
+from site_interp.files import require_writable, to_path
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
@@ -39,22 +39,24 @@ class Fit(FitOptions):
     """Adds this much of the sum of α to the loss."""
 
     def execute(self) -> int:
+        from site_interp.methods.site import lockstep_groups
+
         tasks, template = si.load_tasks(self.tasks), parse_template(self.template, self.bos)
         paths = self._paths([task.name for task in tasks])
         specs = [si.FitSpec(task, seed=self.seed, sparsity=self.sparsity) for task in tasks]
         model, failure = self.load(self.model), None
-        try:
-            results = si.fit_all(
-                model, specs, template=template, **self.engine(), **vars(self.recipe)
-            )
-        except FitError as error:
-            results, failure = error.results, error
-        for task, path, injection in zip(tasks, paths, results, strict=True):
-            if isinstance(injection, si.Injection):
-                injection.save(path)
-                step = injection.recipe["best_step"]
-                loss = injection.history.set_index("step")["validation_loss"][step]
-                print(f"{task.name}: validation loss {loss:.3f} at step {step}, saved to {path}")
+        options = {"template": template, **self.engine(), **vars(self.recipe)}
+        for group in lockstep_groups(list(zip(specs, paths, strict=True))):  # saved group by group
+            try:
+                results = si.fit_all(model, [spec for spec, _ in group], **options)
+            except FitError as error:
+                results, failure = error.results, error
+            for (spec, path), injection in zip(group, results, strict=True):
+                if isinstance(injection, si.Injection):
+                    injection.save(path)
+                    step = injection.recipe["best_step"]
+                    loss = injection.history.set_index("step")["validation_loss"][step]
+                    print(f"{spec.task.name}: validation loss {loss:.3f} at step {step}; in {path}")
         if failure:
             raise failure
         return 0
@@ -62,10 +64,10 @@ class Fit(FitOptions):
     def _paths(self, names: list[str]) -> list[Path]:
         """Where each injection goes, tried before the work starts."""
         if self.out.suffix == ".safetensors":
-            paths = [self.out] * len(names)
+            paths = [to_path(self.out)] * len(names)
         else:
             stems = [re.sub(r"[^\w-]", "_", name)[:60] for name in names]
-            paths = [self.out / f"{stem}.safetensors" for stem in stems]
+            paths = [to_path(self.out) / f"{stem}.safetensors" for stem in stems]
         if len({str(path).casefold() for path in paths}) < len(paths):
             raise OptionError(
                 "Several tasks would be saved to one file. Give --out a folder, and tasks names "

@@ -53,6 +53,11 @@ def _guarded(action: Callable[[], int]) -> int:
         except SiteError as error:
             _say("error", error)
             return 1
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+                raise
+            _say("error", "Out of memory. Try --dtype bfloat16, or a lower --token-budget.")
+            return 1
         except KeyboardInterrupt:
             _say("stopped", "interrupted")
             return 130

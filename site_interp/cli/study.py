@@ -25,8 +25,10 @@ class Study(CompareOptions):
     """Also refit with other shots, prompts and templates: some fifteen more fits a task."""
 
     def execute(self) -> int:
-        tasks, run = self.load_tasks(), self.open_run()
-        studies, viz = si.studies, si.viz
+        tasks, studies, viz = self.load_tasks(), si.studies, si.viz
+        for model in self.compare:  # first, so that a wrong name does not wait for the whole study
+            studies.across_models(map(self.open_run, [model]), tasks)
+        run = self.open_run()
         studies.prepare(run, tasks)
         hard = studies.hard_injection(run, tasks)
         sections = [
@@ -80,6 +82,10 @@ class Demo(Study):
             n_prompts=10, steps=100, batch_size=4, lr=0.3, checkpoint_every=25
         )
     )
+
+    def execute(self) -> int:
+        print("The demo defaults to a lighter recipe than the paper's, to end within minutes.\n")
+        return super().execute()
 
 
 def _accuracies(scores: "pd.DataFrame") -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -80,6 +81,12 @@ class Exam:
         text = prompter.text(self.task.items(self.split)[item].input, shots)
         label = f"{self._label(item + 1)}, as a {self.n_shots}-shot prompt,"
         return prompter.encode(text, label, self.max_new_tokens)
+
+    def check(self, model: TransformerBridge) -> None:
+        """Raise whatever sitting the exam would."""
+        prompter = Prompter(model, self.template)
+        for item in range(len(self.scorers())):
+            self.prompt(prompter, item)
 
     def _label(self, number: int) -> str:
         return f"{self.task.name}, {self.split} example {number}"
@@ -202,11 +209,12 @@ def transfer_matrix(
     ):
         for injection in injections.values():
             injection.check_model(model, allow_other_model=allow_other_model)
-        for name, task in named.items():
+        options: dict[str, Any] = {"limit": limit, "max_new_tokens": max_new_tokens}
+        exams = [Exam(task=t, template=injections[n].template, **options) for n, t in named.items()]
+        for exam in exams:
+            exam.check(model)  # a fault in the last task should not wait for all the others
+        for name, exam in zip(named, exams, strict=True):
             own = injections[name]
-            exam = Exam(
-                task=task, template=own.template, limit=limit, max_new_tokens=max_new_tokens
-            )
             mixed = [own.replace(alpha=other.alpha) for other in injections.values()]
             correct, exact = verdicts(model, exam, mixed, token_budget, settled=settled)
             rows[name] = (correct if metric == "accuracy" else exact).mean(axis=1)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.engine.state import frozen, hooked
+from site_interp.engine.state import frozen, hooked, input_device
 from site_interp.errors import NonFiniteError, OptionError, require_count
 from site_interp.interventions.protocol import Hook
 from site_interp.progress import progress_bar
@@ -65,7 +65,8 @@ def optimize_hooks(
         )
 
     Args:
-        params: Initial values. They are copied, and left unchanged.
+        params: Initial values. They are left unchanged; the copies that are fitted are on the
+            model's device, unless they were given on another accelerator.
         hooks: The forward hooks for a batch, from the current parameters.
         batches: One a step, drawn with the hooks off. A list or a data loader starts over.
         loss: Runs the model with the hooks on. It returns one value, or one for each of several
@@ -97,6 +98,7 @@ def optimize_hooks(
 
     objective = _Objective(model, hooks, loss, penalty, sub_batches or (lambda batch: [batch]))
     with frozen(model), torch.inference_mode(False), torch.no_grad():
+        params = {name: p.to(input_device(model)) if p.is_cpu else p for name, p in params.items()}
         descent = _Descent(objective, params, optimizer, lr)
         checkpoints = {0: descent.snapshot()}
         drawn = _cycle(batches, steps)

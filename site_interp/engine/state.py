@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from transformer_lens.hook_points import HookPoint, LensHandle
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -17,6 +18,10 @@ def require_bridge(model: object) -> None:
         raise ModelError(
             f"Expected a TransformerLens bridge, not a {type(model).__name__}; see load_model."
         )
+
+
+def input_device(model: TransformerBridge) -> torch.device:
+    return model.original_model.get_input_embeddings().weight.device
 
 
 @contextmanager

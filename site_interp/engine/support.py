@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.engine.state import frozen, hook_points, hooked
+from site_interp.engine.state import frozen, hook_points, hooked, input_device
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import ModelError, OptionError, SiteError, require_count
 from site_interp.interventions.attachment import is_attached
@@ -74,6 +74,5 @@ def _check_shared_prefix(model: TransformerBridge) -> None:
 
 
 def _plain_logits(model: TransformerBridge, prompt: tuple[int, ...]) -> torch.Tensor:
-    module = model.original_model
-    tokens = torch.tensor([prompt], device=module.get_input_embeddings().weight.device)
+    module, tokens = model.original_model, torch.tensor([prompt], device=input_device(model))
     return module(input_ids=tokens, use_cache=False, output_attentions=False).logits[0, -1]

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.engine.state import input_device
 from site_interp.errors import OptionError
 from site_interp.interventions.hooks import per_token_hooks
 from site_interp.interventions.injection import Injection
@@ -50,7 +51,7 @@ def of_injections(model: TransformerBridge, injections: Sequence[Injection | Non
         return Variants(len(injections), lambda cells, newest: [])
     nothing = some.replace(alpha=torch.zeros_like(some.alpha))
     rows = [injection or nothing for injection in injections]
-    device = model.original_model.get_input_embeddings().weight.device
+    device = input_device(model)
     embeddings = torch.stack([row.embedding for row in rows]).to(device)
     return gated(embeddings, range(len(rows)), torch.stack([row.alpha for row in rows]).to(device))
 

@@ -52,7 +52,7 @@ def attach(
         injection.check_model(model, allow_other_model=allow_other_model)
     embedding = torch.stack([injection.embedding for injection in rows])
     alpha = torch.stack([injection.alpha for injection in rows])
-    tracker = _PromptTracker()
+    tracker = _PromptTracker(getattr(model.tokenizer, "pad_token_id", None))
 
     def inject(z: Z, hook: Any, *, layer: int) -> Z | None:
         if tracker.positions is None:
@@ -83,14 +83,16 @@ def attach(
 class _PromptTracker:
     """Watches a model's passes, and says where in the current one each row's prompt ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, pad_token: int | None) -> None:
+        self._pad_token = pad_token
         self.positions: Int[Tensor, " batch"] | None = None
         self._generating = False
         self._ends: Int[Tensor, " batch"] | None = None
 
     def see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1])
-        batch, length = next(tensor for tensor in given if tensor is not None).shape[:2]
+        inputs = next(tensor for tensor in given if tensor is not None)
+        batch, length = inputs.shape[:2]
         cache = kwargs.get("past_key_values")
         past = 0 if cache is None else int(cache.get_seq_length())
         if not self._generating and past:
@@ -98,6 +100,8 @@ class _PromptTracker:
             return
         if not self._generating or self._ends is None:
             mask = kwargs.get("attention_mask")
+            if mask is None and not past and inputs.ndim == 2 and self._pad_token is not None:
+                mask = inputs != self._pad_token  # the bridge right-pads strings without a mask
             if isinstance(mask, Tensor) and mask.ndim == 2:
                 self._ends = mask.long().cumsum(1).argmax(1).cpu()
             else:

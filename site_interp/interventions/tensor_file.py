@@ -1,7 +1,6 @@
 """Versioned, checksummed safetensors files, written atomically."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -9,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from site_interp.errors import StorageError
-from site_interp.files import PathLike, digest, write_atomically
+from site_interp.files import PathLike, digest, to_path, write_atomically
 
 
 def tensor_digest(tensors: dict[str, Tensor]) -> str:
@@ -38,7 +37,8 @@ def read_tensors(
     path: PathLike, kind: str, version: int
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and details of a file of this kind whose format is no newer than `version`."""
-    if not Path(path).is_file():
+    path = to_path(path)
+    if not path.is_file():
         raise StorageError(f"There is no {kind} file at {path}.")
     try:
         with safetensors.safe_open(path, framework="pt") as file:

@@ -22,7 +22,9 @@ from site_interp.data.recipe import Recipe
 from site_interp.data.sampling import training_draws
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
+from site_interp.engine.few_rows import split_products
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks
+from site_interp.engine.state import input_device
 from site_interp.engine.stepping import cross_entropy, first_token_losses
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, tree_size
@@ -99,7 +101,7 @@ def fit_gates(
     progress: bool,
 ) -> Optimized:
     """Fit `params["logits"]`, a row a problem. `embeddings` has one for each of their tasks."""
-    device = model.original_model.get_input_embeddings().weight.device
+    device = input_device(model)
     embeddings = embeddings.to(device)
     sparsity = torch.tensor([problem.sparsity for problem in problems], device=device)
     offsets = [0, *itertools.accumulate(len(problem.validation) for problem in problems)]
@@ -147,20 +149,21 @@ def fit_gates(
         return scores
 
     shape = (len(problems), *embeddings.shape[1:3])
-    return optimize_hooks(
-        model,
-        params={"logits": torch.zeros(shape, dtype=torch.float32, device=device)},
-        hooks=hooks,
-        batches=steps,
-        sub_batches=lambda parts: parts,
-        loss=loss,
-        penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
-        score_checkpoints=validate,
-        steps=recipe.steps,
-        lr=recipe.lr,
-        checkpoint_every=recipe.checkpoint_every,
-        progress=progress,
-    )
+    with split_products(model.original_model):
+        return optimize_hooks(
+            model,
+            params={"logits": torch.zeros(shape, dtype=torch.float32, device=device)},
+            hooks=hooks,
+            batches=steps,
+            sub_batches=lambda parts: parts,
+            loss=loss,
+            penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
+            score_checkpoints=validate,
+            steps=recipe.steps,
+            lr=recipe.lr,
+            checkpoint_every=recipe.checkpoint_every,
+            progress=progress,
+        )
 
 
 def _steps(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from site_interp.data.task import Task, by_name
-from site_interp.data.templates import PAPER_TEMPLATES
+from site_interp.data.templates import PAPER_TEMPLATES, to_template
 from site_interp.errors import OptionError
 from site_interp.studies.comparisons import labelled
 from site_interp.studies.requests import Fit, Trial
@@ -29,7 +29,8 @@ def ablations(
     recipe, listed = run.recipe, list(by_name(tasks).values())
     settings = [("shots", n, dataclasses.replace(recipe, n_shots=n), None) for n in shots]
     settings += [("prompts", m, dataclasses.replace(recipe, n_prompts=m), None) for m in prompts]
-    changed = [*settings, *(("template", number, recipe, number) for number in templates)]
+    worded = {n: dataclasses.replace(to_template(n), bos=run.template.bos) for n in templates}
+    changed = [*settings, *(("template", n, recipe, template) for n, template in worded.items())]
     if not changed:
         raise OptionError("There is nothing to ablate: shots, prompts and templates are all empty.")
     asked = [

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from site_interp.errors import StorageError
-from site_interp.files import PathLike, require_writable, write_atomically
+from site_interp.files import PathLike, require_writable, to_path, write_atomically
 
 FORMAT_VERSION = 1
 _SUFFIXES = {"embeddings": ".safetensors", "fits": ".safetensors"}
@@ -22,7 +22,7 @@ _SUFFIXES = {"embeddings": ".safetensors", "fits": ".safetensors"}
 
 class Folder:
     def __init__(self, root: PathLike) -> None:
-        self.root = Path(root)
+        self.root = to_path(root)
         marker = self.root / "run.json"
         if not marker.exists():
             require_writable(self.root)

@@ -105,10 +105,8 @@ class Run:
                 with self._recording([key]):
                     if not mean.isfinite().all():
                         raise NonFiniteError("The heads' outputs are NaN or infinite.")
-                    path, about = (
-                        self._folder.path("embeddings", key),
-                        {"task": jobs[key].task.name},
-                    )
+                    path = self._folder.path("embeddings", key)
+                    about = {"task": jobs[key].task.name}
                     write_tensors(path, "embedding", _EMBEDDING_VERSION, {"embedding": mean}, about)
 
         def read(key: str) -> Embedding:
@@ -155,9 +153,15 @@ class Run:
         return [self._load(key, jobs[key].task) for key in keys]
 
     def shared(self, tasks: Iterable[Task]) -> dict[str, Injection | Failed]:
-        """Each task's embedding with the one α that is fitted on all the tasks that have one."""
+        """Each task's embedding with the one α that is fitted on all the tasks.
+
+        A task whose own fit fails is left out, so that it does not take the shared one with it.
+        """
         named = by_name(tasks)
-        found = dict(zip(named, self.embeddings([Fit(t) for t in named.values()]), strict=True))
+        found = {
+            name: own if isinstance(own, Failed) else own.embedding
+            for name, own in self.injections(named.values()).items()
+        }
         recipe = dataclasses.replace(self.recipe, steps=self.shared_steps)
         usable = {name: t for name, t in sorted(found.items()) if not isinstance(t, Failed)}
         members = [self._embedding_key(Fit(named[name])) for name in usable]
@@ -200,7 +204,9 @@ class Run:
         jobs = {k: t for k, t in zip(keys, trials, strict=True) if k is not None}
 
         def setting(key: str) -> Hashable:
-            return jobs[key].task.name, self._template(jobs[key]), jobs[key].n_shots
+            return self._trial_key(
+                dataclasses.replace(jobs[key], injection=None, template=self._template(jobs[key]))
+            )
 
         def compute(group: list[str]) -> None:
             with self._recording(group):
@@ -216,7 +222,14 @@ class Run:
                 injections: list[Any] = [jobs[key].injection for key in group]
                 for injection in filter(None, injections):
                     injection.check_model(self.model)
-                found = verdicts(self.model, exam, injections, self.token_budget)
+                try:
+                    found = verdicts(self.model, exam, injections, self.token_budget)
+                except NonFiniteError:
+                    if len(group) == 1:
+                        raise
+                    for key in group:  # so that only the trial at fault fails
+                        compute([key])
+                    return
                 for key, correct, exact in zip(group, *found, strict=True):
                     result = {"correct": _bits(correct), "exact": _bits(exact)}
                     self._folder.write("evaluations", key, {"task": first.task.name, **result})
@@ -301,8 +314,11 @@ class Run:
         try:
             yield
         except _TASK_FAULTS as error:
+            message = str(error)
+            if isinstance(error, NonFiniteError):  # which another device might not give
+                message += " To retry as it is, delete failures/ in the run folder."
             for key in keys:
-                self._folder.write("failures", key, {"message": str(error)})
+                self._folder.write("failures", key, {"message": message})
 
     def _complete(
         self,

@@ -2,9 +2,15 @@
 
 import html
 import re
+import unicodedata
 
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
+
+# What LaTeX can set with no font packages: ASCII, the usual accents, and Greek as mathematics.
+_PLAIN_LATEX = re.compile(
+    "[ -~ßæÆøØœŒłŁ×–—α-ω]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]"
+)
 
 
 def for_plotly(text: str) -> str:
@@ -19,9 +25,13 @@ def for_markdown(text: str) -> str:
 
 def for_latex(text: str) -> str:
     """For pdfLaTeX. A character that it lacks is written as its code point."""
-    return unicode_to_latex(
-        _one_line(text), unknown_char_policy="unihex", unknown_char_warning=False
-    )
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", _one_line(text))))
+
+
+def _latex_character(character: str) -> str:
+    if _PLAIN_LATEX.fullmatch(unicodedata.normalize("NFD", character)):
+        return unicode_to_latex(character, unknown_char_policy="unihex", unknown_char_warning=False)
+    return rf"\texttt{{U+{ord(character):04X}}}"
 
 
 def to_csv(frame: pd.DataFrame) -> str:

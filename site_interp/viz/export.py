@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from site_interp.errors import OptionError
-from site_interp.files import PathLike, require_writable, write_atomically
+from site_interp.files import PathLike, require_writable, to_path, write_atomically
 from site_interp.viz.escaping import to_csv
 from site_interp.viz.section import Chart, Section
 
@@ -27,7 +27,7 @@ def save(
     written: list[Path] = []
 
     def write(name: str, content: str | bytes) -> None:
-        written.append(Path(folder) / name)
+        written.append(to_path(folder) / name)
         write_atomically(written[-1], content)
 
     images: dict[str, Chart] = {}

@@ -82,6 +82,15 @@ def test_an_error_is_one_line(args, cause, capsys):
     assert Path("other.safetensors").read_text() == "mine"
 
 
+def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
+    def load_model(*args, **options):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr(si, "load_model", load_model)
+    assert main(["generate", "a"]) == 1
+    assert re.fullmatch("error: Out of memory.*token-budget.\n", capsys.readouterr().err)
+
+
 def test_the_demo_ends_in_a_report(quick, capsys):
     assert main(["demo", *quick, "--limit=2", "--shared-steps=2", "--formats", "html"]) == 0
     printed = capsys.readouterr().out

@@ -36,6 +36,13 @@ def test_each_row_is_injected_at_its_own_last_token(each, side):
         close(attached[i, ends[i]], expected_logits(each.reference, row, own))
 
 
+def test_attach_finds_the_end_of_each_string_in_a_batch(model):
+    prompts = ["Q: a\nA:", "Q: a much longer input\nA:"]
+    with tiny.random_injection(model).attach(model):
+        together, alone = model(prompts), model(prompts[0])
+    close(together[0, alone.shape[1] - 1], alone[0, -1])
+
+
 def test_only_the_chosen_heads_slice_changes_under_grouped_queries(model):
     alpha = torch.zeros(2, 8)
     alpha[0, 5] = 1

@@ -56,6 +56,19 @@ def test_lockstep_fits_each_equal_algorithm_1(model, reference, tasks, budget, m
         assert_fit(injection, embedding, *rest, spec.sparsity)
 
 
+@pytest.mark.parametrize("name", ["llama", "neox"])  # without and with biases
+def test_a_fit_on_two_threads_equals_algorithm_1(name, task):
+    model, reference = tiny.pair(name)
+    torch.set_num_threads(2)
+    try:
+        injection = si.fit(model, task, **QUICK)
+    finally:
+        torch.set_num_threads(1)
+    (embedding,), *rest = expected_fit(reference, [task])
+    assert_fit(injection, embedding, *rest)
+    assert not any("forward" in vars(m) for m in model.modules() if type(m) is torch.nn.Linear)
+
+
 def test_fit_shared_equals_algorithm_1_over_all_tasks(model, reference, tasks):
     uneven = [si.Task("few", tasks[0].train, tasks[0].valid[:1], tasks[0].test), *tasks[1:]]
     embeddings, alphas, losses = expected_fit(reference, uneven)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import site_interp as si
 from site_interp.studies import Failed, Fit, Trial, model_source
@@ -53,6 +54,19 @@ def test_scores_are_those_of_evaluate(tmp_path, model, task):
         assert row.correct.tolist() == expected["correct"].tolist()
         assert row.exact.tolist() == expected["exact"].tolist()
         assert row.correct.any()
+
+
+def test_tasks_of_one_name_are_not_mixed_up(tmp_path, model, task):
+    shorter = dataclasses.replace(task, test=task.test[:2])
+    scores = si.Run(tmp_path, model, **SETTINGS).score([Trial(task), Trial(shorter)])
+    assert scores["n"].tolist() == [4, 2]
+
+
+def test_a_non_finite_trial_fails_alone(tmp_path, model, task):
+    huge = si.Injection(torch.full((2, 8, 6), 3e38), torch.ones(2, 8))
+    scores = si.Run(tmp_path, model, **SETTINGS).score([Trial(task), Trial(task, huge)])
+    assert scores["n"].tolist() == [4, 0]
+    assert "NaN" in scores["error"][1]
 
 
 def test_redrawing_loads_no_model_even_where_it_is_gone(tmp_path, tasks, monkeypatch):
@@ -102,10 +116,13 @@ def test_no_stale_result_is_reused(tmp_path, task, change):
 
 def test_a_task_that_fails_is_marked_and_the_others_go_on(tmp_path, model, task):
     long = si.load_task([("1" * 300, str(i)) for i in range(20)], name="long")
+    unchecked = si.Task("no-valid", task.train, [], task.test)
     for _ in range(2):
         run = si.Run(tmp_path, model, **SETTINGS)
-        scores = si.studies.task_agnostic(run, [long, task]).set_index(["task", "method"])
-        assert list(run.failures) == ["long"] and "context" in run.failures["long"]
+        scores = si.studies.task_agnostic(run, [long, unchecked, task]).set_index(
+            ["task", "method"]
+        )
+        assert list(run.failures) == ["long", "no-valid"] and "context" in run.failures["long"]
         assert isinstance(run.fits([Fit(long)])[0], Failed)
         assert scores.loc["long", "n"].tolist() == [4, 0, 0, 0]
         assert scores.loc[task.name, "n"].tolist() == [4] * 4

@@ -69,7 +69,12 @@ def test_the_report_opens_offline_and_shows_users_text_as_text(study, tmp_path, 
 
 
 def test_every_table_compiles(study, tmp_path, program):
-    long = Table(NASTY, ["a"], [[[Cell("[x]*")]] * 90], pd.DataFrame())
+    long = Table(
+        NASTY,
+        ["a"],
+        [[[Cell("[x]*")], *([Cell(chr(code))] for code in range(0x460))]],
+        pd.DataFrame(),
+    )
     sections = [*study[2], si.viz.Section("", tables={"long": long})]
     tables = {
         path.name for path in si.viz.save(sections, tmp_path, formats=()) if path.suffix == ".tex"
