@@ -145,8 +145,8 @@ class Evaluate(_Answering):
     def execute(self) -> int:
         task = si.load_task(self.task)
         model, injection, options = self.prepare()
-        shots = {"n_shots": self.n_shots, "demo_sets": self.demo_sets, "seed": self.seed}
-        result = si.evaluate(model, task, injection, limit=self.limit, **shots, **options)
+        options |= {"n_shots": self.n_shots, "demo_sets": self.demo_sets, "seed": self.seed}
+        result = si.evaluate(model, task, injection, limit=self.limit, **options)
         setting = f"{self.n_shots}-shot"
         if self.n_shots:
             setting += (

@@ -29,7 +29,7 @@ def across_models(
     Pass a generator of runs, so that each model is freed before the next is loaded.
     """
     frames: list[pd.DataFrame] = []
-    failures = {}
+    failures: dict[str, str] = {}
     for run in runs:
         where = f" on {run.model_name}" if frames else ""
         frames.append(main_results(run, tasks))

@@ -42,6 +42,8 @@ def training_dynamics(scores: pd.DataFrame) -> Section:
             legend = {"name": label, "legendgroup": label, "showlegend": i == 0}
             figure.add_scatter(x=fit["step"], mode="lines", **legend, **line, **panels.place(i))
     figure.update_yaxes(range=[-3, 103], dtick=50, secondary_y=False)
-    figure.update_yaxes(rangemode="tozero", nticks=4, tickfont_color=PINK, secondary_y=True)
+    figure.update_yaxes(
+        rangemode="tozero", tickmode="auto", nticks=4, tickfont_color=PINK, secondary_y=True
+    )
     caption = f"Each checkpoint of each fit, with 95% intervals. {baseline_note(scores)}"
     return Section("During the fit", {"training_dynamics": Chart(panels.finish(), caption, scores)})

@@ -86,6 +86,6 @@ def estimate(row: pd.Series, column: str = "accuracy", rank: int = 0) -> Cell:
 def ranked(rows: Sequence[pd.Series], column: str = "accuracy") -> list[Cell]:
     """Estimates with the best and second best marked. Those that print alike share a mark."""
     shown = [float(f"{100 * row[column]:.1f}") for row in rows]
-    best = sorted({value for value in shown if pd.notna(value)}, reverse=True)[:2]
-    ranks = [best.index(value) + 1 if value in best else 0 for value in shown]
+    places = pd.Series(shown).rank(method="min", ascending=False)
+    ranks = [int(place) if place <= 2 else 0 for place in places]
     return [estimate(row, column, rank) for row, rank in zip(rows, ranks, strict=True)]

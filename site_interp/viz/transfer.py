@@ -25,12 +25,12 @@ def cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] = "kin
     stem = "cross_task" if order == "kind" else "cross_task_clustered"
     how = "Each task (row) with its own embedding and another task's α (column)"
     views = {
-        stem: ("accuracy", "Accuracy (%)", f"{how}. Grey cells failed."),
+        stem: ("accuracy", "Accuracy (%)", f"{how}. A grey cell is a failure."),
         f"{stem}_relative": (
             "relative",
             "% of the task's own accuracy",
-            f"{how}, as a share of the diagonal. The colours stop at 100%. Grey cells failed, or "
-            "their task scores zero with its own α.",
+            f"{how}, as a share of the diagonal. The colours stop at 100%. A grey cell is a "
+            "failure, or its task scores zero with its own α.",
         ),
     }
     charts = {}

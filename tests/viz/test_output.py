@@ -98,9 +98,9 @@ def test_csv_and_markdown_keep_text_as_text(study):
 
 
 def test_the_best_and_second_best_are_marked():
-    values = [0.2, 0.9, 0.5, 0.9, float("nan")]
+    values = [0.2, 0.9, 0.5, 0.5, float("nan")]
     cells = ranked([pd.Series({"accuracy": value, "low": 0, "high": 1}) for value in values])
-    assert [cell.rank for cell in cells] == [0, 1, 2, 1, 0]
+    assert [cell.rank for cell in cells] == [0, 1, 2, 2, 0]
     table = Table("", list("abcde"), [[cells]], pd.DataFrame())
     assert r"\textbf{90.0}" in table.to_latex() and r"\underline{50.0}" in table.to_latex()
     assert "**90.0**" in table.to_markdown() and "| failed |" in table.to_markdown()
