@@ -105,7 +105,7 @@ def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
     Path("long.json").write_text(json.dumps([["1" * 300, "a"]] * 20))
     options = ["--limit=2", "--shared-steps=2", "--formats", "--no-progress"]
     assert main(["study", *quick, *options, "--tasks", *tasks]) == 3
-    assert capsys.readouterr().err.startswith("failed: long: ")
+    assert capsys.readouterr().err.splitlines()[-1].startswith("failed: long: ")
     assert "| failed |" in Path("results/main_results.md").read_text()
 
 
