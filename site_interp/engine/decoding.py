@@ -28,12 +28,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Decodes until `enough(prompt number, text so far)`, an end token or `max_new_tokens`."""
+    """Decodes until `enough(row)`, an end token or `max_new_tokens`."""
 
     model: TransformerBridge
     prompter: Prompter
     variants: Variants
-    enough: Callable[[int, str], bool]
+    enough: Callable[[Row], bool]
     max_new_tokens: int
     token_budget: int
 
@@ -121,7 +121,7 @@ class Decoder:
                 continue
             row.tokens.append(token)
             row.text = self.prompter.decode(row.tokens)
-            if len(row.tokens) < self.max_new_tokens and not self.enough(row.prompt, row.text):
+            if len(row.tokens) < self.max_new_tokens and not self.enough(row):
                 live.append(row)
         return live
 

@@ -216,7 +216,7 @@ def transfer_matrix(
         for name, exam in zip(named, exams, strict=True):
             own = injections[name]
             mixed = [own.replace(alpha=other.alpha) for other in injections.values()]
-            correct, exact = verdicts(model, exam, mixed, token_budget, settled=settled)
+            correct, exact = verdicts(model, exam, mixed, token_budget, [settled] * len(mixed))
             rows[name] = (correct if metric == "accuracy" else exact).mean(axis=1)
             bar.update()
     frame = pd.DataFrame.from_dict(rows, orient="index", columns=list(injections))
@@ -228,15 +228,18 @@ def verdicts(
     exam: Exam,
     injections: Sequence[Injection | None],
     token_budget: int,
-    *,
-    settled: Callable[[Scorer, str], bool] = Scorer.both_are_settled,
+    settled: Sequence[Callable[[Scorer, str], bool]],
 ) -> Bool[np.ndarray, "2 injection item"]:
-    """Whether each answer is correct, and exact. A row stops as soon as it is `settled`."""
+    """Whether each answer is correct, and exact.
+
+    An injection's rows stop as soon as its `settled` says so; a verdict that it does not wait for
+    means nothing.
+    """
     scorers = exam.scorers()
     found = np.zeros((2, len(injections), len(scorers)), dtype=bool)
 
-    def enough(item: int, text: str) -> bool:
-        return settled(scorers[item], text)
+    def enough(row: Row) -> bool:
+        return settled[row.variant](scorers[row.prompt], row.text)
 
     with running(model, token_budget):
         variants = of_injections(model, injections)
@@ -250,7 +253,7 @@ def _sit(
     model: TransformerBridge,
     exam: Exam,
     variants: Variants,
-    enough: Callable[[int, str], bool],
+    enough: Callable[[Row], bool],
     token_budget: int,
     progress: bool,
 ) -> Iterator[tuple[int, Row]]:
@@ -274,8 +277,8 @@ def _decode_all(
                 bar.update(len(rows) // decoder.variants.count)
 
 
-def _line_ended(item: int, text: str) -> bool:
-    return line_ended(text)
+def _line_ended(row: Row) -> bool:
+    return line_ended(row.text)
 
 
 def _template(intervention: Intervention | None, given: TemplateLike | None) -> Template:

@@ -26,7 +26,9 @@ def checkpoint_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
         else:
             losses = own.history.set_index("step")["validation_loss"]
             trials += [
-                Trial(task, own.replace(alpha=alpha), labels=_labels(step, losses[step]))
+                Trial(
+                    task, own.replace(alpha=alpha), exact=False, labels=_labels(step, losses[step])
+                )
                 for step, alpha in own.checkpoints.items()
             ]
         trials.append(prompted(task, run.recipe.n_shots))

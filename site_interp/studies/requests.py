@@ -36,6 +36,8 @@ class Trial:
     _: KW_ONLY
     n_shots: int = 0
     template: TemplateLike | None = None
+    exact: bool = True
+    """Whether to score exact accuracy too, which takes a token more for every right answer."""
     labels: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from site_interp.data.recipe import MAX_NEW_TOKENS, SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.data.scoring import Scorer
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.capture import mean_heads
@@ -204,9 +205,8 @@ class Run:
         jobs = {k: t for k, t in zip(keys, trials, strict=True) if k is not None}
 
         def setting(key: str) -> Hashable:
-            return self._trial_key(
-                dataclasses.replace(jobs[key], injection=None, template=self._template(jobs[key]))
-            )
+            task, template = jobs[key].task, self._template(jobs[key])
+            return self._trial_key(Trial(task, n_shots=jobs[key].n_shots, template=template))
 
         def compute(group: list[str]) -> None:
             with self._recording(group):
@@ -222,8 +222,12 @@ class Run:
                 injections: list[Any] = [jobs[key].injection for key in group]
                 for injection in filter(None, injections):
                     injection.check_model(self.model)
+                settled = [
+                    Scorer.both_are_settled if jobs[key].exact else Scorer.correct_is_settled
+                    for key in group
+                ]
                 try:
-                    found = verdicts(self.model, exam, injections, self.token_budget)
+                    found = verdicts(self.model, exam, injections, self.token_budget, settled)
                 except NonFiniteError:
                     if len(group) == 1:
                         raise
@@ -231,7 +235,10 @@ class Run:
                         compute([key])
                     return
                 for key, correct, exact in zip(group, *found, strict=True):
-                    result = {"correct": _bits(correct), "exact": _bits(exact)}
+                    result = {
+                        "correct": _bits(correct),
+                        "exact": _bits(exact if jobs[key].exact else ()),
+                    }
                     self._folder.write("evaluations", key, {"task": first.task.name, **result})
 
         self._complete("evaluations", jobs, lambda keys: _grouped(keys, setting), compute)
@@ -250,7 +257,7 @@ class Run:
             **trial.labels,
             "n": len(correct),
             "accuracy": correct.mean() if stored else np.nan,
-            "exact_accuracy": exact.mean() if stored else np.nan,
+            "exact_accuracy": exact.mean() if len(exact) else np.nan,
             "error": failed.message if isinstance(failed, Failed) else "",
             "correct": correct,
             "exact": exact,
@@ -272,7 +279,7 @@ class Run:
         items = [len(task.test[: self.limit]), MAX_NEW_TOKENS, vars(self._template(trial))]
         shots = [trial.n_shots, self.demo_sets, self.seed] if trial.n_shots else None
         tensors = injection and tensor_digest({"t": injection.embedding, "a": injection.alpha})
-        return self._key("evaluation", data, items, shots, tensors)
+        return self._key("evaluation", data, items, shots, tensors, trial.exact)
 
     def _settings(self, fit: Fit) -> tuple[Template, Recipe]:
         template = self.template if fit.template is None else to_template(fit.template)

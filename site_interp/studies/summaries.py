@@ -12,10 +12,10 @@ _EXACT = ("exact_accuracy", "exact_low", "exact_high")
 
 
 def with_intervals(scores: pd.DataFrame) -> pd.DataFrame:
-    """`Run.score`'s rows, with intervals in place of the verdicts."""
-    estimates = pd.DataFrame([_estimates([row]) for row in scores.itertuples()], scores.index)
-    rest = scores.drop(columns=["correct", "exact", *estimates.columns], errors="ignore")
-    return rest.drop(columns="error").join(estimates).assign(error=scores["error"])
+    """`Run.score`'s rows, with the interval of `accuracy` in place of the verdicts."""
+    estimates = [mean_accuracy([v]) if len(v) else (np.nan,) * 3 for v in scores["correct"]]
+    rest = scores.drop(columns=["correct", "exact", "accuracy", "exact_accuracy", "error"])
+    return rest.join(pd.DataFrame(estimates, scores.index, _ACCURACY)).assign(error=scores["error"])
 
 
 def compare(scores: pd.DataFrame, baseline: str, column: str = "gain") -> pd.DataFrame:

@@ -32,7 +32,7 @@ def transfer_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
         return derived(other, lambda source: own.replace(alpha=source.alpha))
 
     return [
-        Trial(task, mixed(fitted[task.name], other), labels={"alpha_from": name})
+        Trial(task, mixed(fitted[task.name], other), exact=False, labels={"alpha_from": name})
         for task in tasks
         for name, other in fitted.items()
     ]
