@@ -1,5 +1,6 @@
 """Keys and values by slot, and the view of them that a model gets for one pass."""
 
+import mmap
 from typing import Any
 
 import einops
@@ -28,8 +29,16 @@ class Pool:
 
     def store(self, layer: int, kind: str, like: Store) -> Store:
         if (layer, kind) not in self.stores:
-            self.stores[layer, kind] = like.new_empty(self.capacity, *like.shape[1:])
+            self.stores[layer, kind] = _allocate(self.capacity, like)
         return self.stores[layer, kind]
+
+
+def _allocate(slots: int, like: Store) -> Store:
+    """On a CPU, straight from the system: malloc keeps freed stores, and the process creeps up."""
+    if not like.is_cpu:
+        return like.new_empty(slots, *like.shape[1:])
+    pages = mmap.mmap(-1, slots * like[0].nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(slots, *like.shape[1:])
 
 
 class PassCache(DynamicCache):
