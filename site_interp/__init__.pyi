@@ -4,6 +4,7 @@ from . import viz as viz
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
+from .data.recipe import HeadSearch as HeadSearch
 from .data.recipe import Recipe as Recipe
 from .data.task import Example as Example
 from .data.task import Task as Task

@@ -1,7 +1,8 @@
 """The settings of a fit."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from site_interp.errors import OptionError, require_count
@@ -37,3 +38,43 @@ class Recipe:
         if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
             raise OptionError(f"lr must be a positive number, not {self.lr!r}.")
         vars(self)["lr"] = float(self.lr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSearch:
+    """How a task's short list of heads is found, on the embedding of its dense fit."""
+
+    keep: float = 0.95
+    """The share of the dense fit's validation accuracy that the list must keep."""
+    max_share: float = 1.0
+    """The largest share of the model's heads that the list may hold."""
+    sparsities: tuple[float, ...] = (0.005, 0.01, 0.02, 0.04, 0.08)
+    """The path: values of λ, each of which adds λ·Σα to the loss of one fit."""
+    sparse_steps: int = 100
+    """Adam steps of those fits."""
+    sparse_lr: float = 0.3
+    """Their learning rate."""
+    sparse_batch_size: int = 8
+    """Their training examples a step."""
+
+    def __post_init__(self) -> None:
+        for name in ("keep", "max_share"):
+            if not (isinstance(value := getattr(self, name), Real) and 0 < value <= 1):
+                raise OptionError(f"{name} must be above 0 and at most 1, not {value!r}.")
+        path = self.sparsities if isinstance(self.sparsities, Iterable) else ()
+        values = [float(v) if isinstance(v, Real) else math.nan for v in path]
+        if not values or not all(0 < value < math.inf for value in values):
+            raise OptionError(f"sparsities must list positive numbers, not {self.sparsities!r}.")
+        vars(self)["sparsities"] = tuple(sorted(set(values)))
+        self.recipe(Recipe())
+
+    def recipe(self, dense: Recipe) -> Recipe:
+        """Of the sparse fits. They have four checkpoints after step 0."""
+        require_count("sparse_steps", self.sparse_steps)
+        return replace(
+            dense,
+            steps=self.sparse_steps,
+            lr=self.sparse_lr,
+            batch_size=self.sparse_batch_size,
+            checkpoint_every=-(-self.sparse_steps // 4),
+        )

@@ -11,16 +11,16 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
-from site_interp.data.sampling import demonstrations
 from site_interp.data.scoring import Scorer, answer_of, line_ended, require_metric
-from site_interp.data.task import Task, by_name, require_task
+from site_interp.data.task import Task, by_name
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.decoding import Decoder, Row
+from site_interp.engine.exam import Exam
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.variants import Variants, of_injections, of_intervention
-from site_interp.errors import OptionError, TaskError, require_count
-from site_interp.interventions.injection import Injection
+from site_interp.errors import OptionError, require_count
+from site_interp.interventions.injection import Injection, check_models
 from site_interp.interventions.protocol import Intervention
 from site_interp.progress import progress_bar
 
@@ -42,54 +42,6 @@ class Evaluation:
     """How many demonstration sets the items shared; None if each drew its own."""
     examples: pd.DataFrame = dataclasses.field(repr=False, compare=False)
     """A row an item: input, target, answer, correct, exact."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exam:
-    """The items of a task that are asked, and how."""
-
-    task: Task
-    template: Template
-    split: str = "test"
-    limit: int | None = None
-    n_shots: int = 0
-    demo_sets: int | None = None
-    seed: int = 0
-    max_new_tokens: int = MAX_NEW_TOKENS
-
-    def __post_init__(self) -> None:
-        require_task(self.task)
-        require_count("n_shots", self.n_shots, 0)
-        require_count("seed", self.seed, 0)
-        require_count("max_new_tokens", self.max_new_tokens)
-        if self.demo_sets is not None:
-            require_count("demo_sets", self.demo_sets)
-
-    def scorers(self) -> list[Scorer]:
-        scorers = [Scorer.of(self.task, y) for _, y in self.task.items(self.split, self.limit)]
-        for number, scorer in enumerate(scorers, start=1):
-            if "\n" in scorer.target:
-                raise TaskError(
-                    f"{self._label(number)} has a line break in its answer, but answers are read "
-                    "up to the end of their first line."
-                )
-        return scorers
-
-    def prompt(self, prompter: Prompter, item: int) -> Tokens:
-        number = item % self.demo_sets if self.demo_sets else item
-        shots = demonstrations(self.task, self.n_shots, self.seed, number)
-        text = prompter.text(self.task.items(self.split)[item].input, shots)
-        label = f"{self._label(item + 1)}, as a {self.n_shots}-shot prompt,"
-        return prompter.encode(text, label, self.max_new_tokens)
-
-    def check(self, model: TransformerBridge) -> None:
-        """Raise whatever sitting the exam would."""
-        prompter = Prompter(model, self.template)
-        for item in range(len(self.scorers())):
-            self.prompt(prompter, item)
-
-    def _label(self, number: int) -> str:
-        return f"{self.task.name}, {self.split} example {number}"
 
 
 def evaluate(
@@ -207,8 +159,7 @@ def transfer_matrix(
         running(model, token_budget),
         progress_bar("Transfer", len(named), progress, "task") as bar,
     ):
-        for injection in injections.values():
-            injection.check_model(model, allow_other_model=allow_other_model)
+        check_models(injections.values(), model, allow_other_model)
         options: dict[str, Any] = {"limit": limit, "max_new_tokens": max_new_tokens}
         exams = [Exam(task=t, template=injections[n].template, **options) for n, t in named.items()]
         for exam in exams:

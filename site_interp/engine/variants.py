@@ -13,7 +13,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.engine.state import input_device
 from site_interp.errors import OptionError
 from site_interp.interventions.hooks import per_token_hooks
-from site_interp.interventions.injection import Injection
+from site_interp.interventions.injection import Injection, stacked
 from site_interp.interventions.protocol import Hook, Intervention, Scope
 
 Cells = Int[np.ndarray, "lane width"]
@@ -46,14 +46,9 @@ def gated(
 
 def of_injections(model: TransformerBridge, injections: Sequence[Injection | None]) -> Variants:
     """A variant for each injection. None is the model as it is."""
-    some = next((injection for injection in injections if injection is not None), None)
-    if some is None:
+    if not any(injections):
         return Variants(len(injections), lambda cells, newest: [])
-    nothing = some.replace(alpha=torch.zeros_like(some.alpha))
-    rows = [injection or nothing for injection in injections]
-    device = input_device(model)
-    embeddings = torch.stack([row.embedding for row in rows]).to(device)
-    return gated(embeddings, range(len(rows)), torch.stack([row.alpha for row in rows]).to(device))
+    return gated(*stacked(injections, input_device(model)))
 
 
 def of_intervention(

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from site_interp.data.heads import head_name
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.errors import ModelMismatchError, OptionError, StorageError, require_count
 from site_interp.files import PathLike
@@ -112,12 +113,15 @@ class Injection:
         self, *, alpha: Alpha | None = None, embedding: Embedding | None = None
     ) -> "Injection":
         """Other tensors with the same template and model, and without the record of the fit."""
-        return Injection(
+        other = Injection(
             self._embedding if embedding is None else embedding,
             self._alpha if alpha is None else alpha,
             template=self._template,
             identity=self._identity,
         )
+        if embedding is None:
+            other._embedding = self._embedding  # a study holds thousands of these
+        return other
 
     def hard(self) -> "Injection":
         """Inject fully where α > 0.5, and nowhere else."""
@@ -132,9 +136,11 @@ class Injection:
         require_count("k", k, 0)
         if k > self._alpha.numel():
             raise OptionError(f"k is {k}, but there are only {self._alpha.numel()} heads.")
-        chosen = torch.zeros(self._alpha.numel())
-        chosen[self._alpha.flatten().argsort(descending=True, stable=True)[:k]] = 1
-        return self.replace(alpha=chosen.view_as(self._alpha))
+        return self.replace(alpha=highest(self._alpha, k))
+
+    def heads(self) -> list[str]:
+        """The heads with α > 0.5, as names like `L12H3`."""
+        return [head_name(layer, head) for layer, head in (self._alpha > 0.5).nonzero().tolist()]
 
     def hooks(self, positions: Positions = None) -> list[Hook]:
         """Hooks for ONE forward pass, at each row's position (by default the last)."""
@@ -195,6 +201,38 @@ class Injection:
         model = f", model={self._identity.name!r}" if self._identity else ""
         chosen = int((self._alpha > 0.5).sum())
         return f"Injection({layers} layers × {heads} heads, {chosen} with α > 0.5{model})"
+
+
+def highest(scores: Float[Tensor, "layer head"], k: int) -> Alpha:
+    """1 for the k highest scores, and 0 elsewhere. Ties go to the lower layer, then head."""
+    chosen = torch.zeros(scores.numel())
+    chosen[scores.flatten().argsort(descending=True, stable=True)[:k]] = 1
+    return chosen.view(scores.shape)
+
+
+def stacked(
+    injections: Sequence[Injection | None], device: torch.device
+) -> tuple[
+    Float[Tensor, "own layer head d_head"], list[int], Float[Tensor, "row layer head"]
+]:
+    """The distinct embeddings, each row's number among them, and the α's. None has α = 0."""
+    some = next(filter(None, injections))
+    rows = [row or some.replace(alpha=torch.zeros_like(some._alpha)) for row in injections]
+    distinct = {id(row._embedding): row._embedding for row in rows}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    return (
+        torch.stack(list(distinct.values())).to(device),
+        [numbers[id(row._embedding)] for row in rows],
+        torch.stack([row._alpha for row in rows]).to(device),
+    )
+
+
+def check_models(
+    injections: Iterable[Injection | None], model: Any, allow_other_model: bool = False
+) -> None:
+    """`check_model`, once for each identity and shape among the injections."""
+    for injection in {(i.identity, i._embedding.shape): i for i in injections if i}.values():
+        injection.check_model(model, allow_other_model=allow_other_model)
 
 
 def _own(values: Any) -> Tensor:

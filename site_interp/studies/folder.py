@@ -17,7 +17,7 @@ from site_interp.errors import StorageError
 from site_interp.files import PathLike, require_writable, to_path, write_atomically
 
 FORMAT_VERSION = 1
-_SUFFIXES = {"embeddings": ".safetensors", "fits": ".safetensors"}
+_SUFFIXES = dict.fromkeys(("embeddings", "fits", "measures"), ".safetensors")
 
 
 class Folder:

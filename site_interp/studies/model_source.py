@@ -17,7 +17,7 @@ from site_interp.engine.loading import load_model
 from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Prompter
 from site_interp.errors import ModelError
-from site_interp.files import digest
+from site_interp.files import digest, to_path
 from site_interp.interventions.tensor_file import tensor_digest
 from site_interp.studies.folder import Folder
 
@@ -37,7 +37,7 @@ class ModelSource:
         if not named:
             require_bridge(model)
         self.name: str = os.fspath(model) if named else model.cfg.model_name
-        self._note = digest(self.name, str(dtype))[:32]
+        self._note = note_key(self.name, dtype)
 
     @property
     def key(self) -> str:
@@ -46,7 +46,8 @@ class ModelSource:
             if note and _stamp(self.name) in (None, note["stamp"]):
                 self._key = note["key"]
             else:
-                self._key = _content_digest(self.bridge)
+                bridge = self.bridge  # loading it sets the key
+                self._key = self._key or _content_digest(bridge)
         return self._key
 
     @property
@@ -61,13 +62,17 @@ class ModelSource:
                     f"{self.name} has changed since this folder's results were stored. Run the "
                     "command again to compute them for the model as it is now."
                 )
-            self._bridge = bridge
+            self._bridge, self._key = bridge, key
         return self._bridge
+
+
+def note_key(name: str, dtype: str) -> str:
+    return digest(name, str(dtype))[:32]
 
 
 def _stamp(name: str) -> str | None:
     """Changes when the model's files do; None if they are not here."""
-    folder = Path(name).expanduser()
+    folder = to_path(name)
     if folder.is_dir():
         files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
         return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files])

@@ -1,23 +1,13 @@
 """What a study asks of a run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from site_interp.data.recipe import Recipe
 from site_interp.data.task import Task
-from site_interp.data.templates import TemplateLike
-from site_interp.interventions.injection import Injection
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A fit to ask a run for. What is not given is the run's own."""
-
-    task: Task
-    _: KW_ONLY
-    recipe: Recipe | None = None
-    template: TemplateLike | None = None
+from site_interp.data.templates import Template, TemplateLike
+from site_interp.interventions.injection import Embedding, Injection
 
 
 @dataclass(frozen=True)
@@ -25,6 +15,32 @@ class Failed:
     """Stands where a result could not be computed."""
 
     message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A fit to ask a run for. What is not given is the run's own."""
+
+    task: Task
+    _: KW_ONLY
+    recipe: Recipe | None = None
+    template: TemplateLike | None = None
+    seed: int | None = None
+    sparsity: float = 0.0
+    embedding: Embedding | Failed | None = None
+    """To inject in place of the task's own."""
+
+
+@dataclass(frozen=True, eq=False)
+class FitJob:
+    """A `Fit` with the run's settings filled in."""
+
+    task: Task
+    recipe: Recipe
+    template: Template
+    seed: int
+    sparsity: float
+    embedding: Embedding | Failed | None
 
 
 @dataclass(frozen=True)
@@ -36,9 +52,28 @@ class Trial:
     _: KW_ONLY
     n_shots: int = 0
     template: TemplateLike | None = None
+    split: Literal["valid", "test"] = "test"
+    """The run's `limit` test items, or its recipe's `n_valid` validation items."""
     exact: bool = True
     """Whether to score exact accuracy too, which takes a token more for every right answer."""
     labels: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The first-token loss of some items under several injections, to ask a run for.
+
+    The result is each `loss`, as [injection, item], or the `gradient` of their mean by α, as
+    [injection, layer, head]. Items with shots share one set of demonstrations.
+    """
+
+    task: Task
+    injections: Sequence[Injection]
+    _: KW_ONLY
+    split: Literal["valid", "test"]
+    limit: int
+    n_shots: int = 0
+    of: Literal["loss", "gradient"] = "loss"
 
 
 def derived(

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import site_interp as si
-from site_interp.studies import Failed, Fit, Trial, model_source
-from site_interp.studies import run as run_module
+from site_interp.studies import Failed, Fit, Trial, model_source, scoring
 from tests import tiny
 
 RECIPE = si.Recipe(**tiny.QUICK)
@@ -161,7 +160,7 @@ def test_two_processes_share_a_folder_and_one_is_killed(tmp_path, model_folder, 
     tasks = si.load_tasks("builtin")
     alone, resumed = (si.Run(f, model_folder, **SETTINGS) for f in (tmp_path / "alone", folder))
     expected = si.studies.alpha_distribution(alone, tasks), si.studies.cross_task(alone, tasks)
-    monkeypatch.setattr(run_module, "verdicts", None)
+    monkeypatch.setattr(scoring, "verdicts", None)
     pd.testing.assert_frame_equal(
         si.studies.alpha_distribution(resumed, tasks), expected[0], atol=1e-3
     )
@@ -170,7 +169,7 @@ def test_two_processes_share_a_folder_and_one_is_killed(tmp_path, model_folder, 
 
 
 def test_an_interrupted_run_resumes_where_it_stopped(tmp_path, model, tasks, monkeypatch):
-    asked, verdicts = [], run_module.verdicts
+    asked, verdicts = [], scoring.verdicts
 
     def interrupted_once(model, exam, *rest):
         asked.append(exam.task.name)
@@ -178,7 +177,7 @@ def test_an_interrupted_run_resumes_where_it_stopped(tmp_path, model, tasks, mon
             raise KeyboardInterrupt
         return verdicts(model, exam, *rest)
 
-    monkeypatch.setattr(run_module, "verdicts", interrupted_once)
+    monkeypatch.setattr(scoring, "verdicts", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         si.studies.cross_task(si.Run(tmp_path, model, **SETTINGS), tasks)
     before = stored(tmp_path)

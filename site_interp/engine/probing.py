@@ -1,0 +1,63 @@
+"""The loss on each answer's first token, and its gradient, under many injections."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.engine.exam import Exam
+from site_interp.engine.state import hooked, input_device
+from site_interp.engine.stepping import cross_entropy, first_token_losses
+from site_interp.engine.support import running
+from site_interp.engine.tokens import Prompter, Tokens
+from site_interp.engine.tree import PrefixTree, batches
+from site_interp.engine.variants import gated, of_injections
+from site_interp.errors import NonFiniteError
+from site_interp.interventions.injection import Injection, stacked
+
+
+def first_token_table(
+    model: TransformerBridge, exam: Exam, injections: Sequence[Injection | None], token_budget: int
+) -> Float[Tensor, "injection item"]:
+    """Each item's loss under each injection."""
+    with running(model, token_budget):
+        variants = of_injections(model, injections)
+        return _finite(first_token_losses(model, *_items(model, exam), variants, token_budget).T)
+
+
+def first_token_gradients(
+    model: TransformerBridge, exam: Exam, injections: Sequence[Injection | None], token_budget: int
+) -> Float[Tensor, "injection layer head"]:
+    """The gradient of the mean loss by each injection's α."""
+    with running(model, token_budget):
+        prompts, targets = _items(model, exam)
+        embeddings, which, alphas = stacked(injections, input_device(model))
+        variants, count = gated(embeddings, which, alphas.requires_grad_()), len(which)
+        for indices, size in batches([prompt[:-1] for prompt in prompts], token_budget, count):
+            with PrefixTree(model, size, token_budget) as tree:
+                prefixes = tree.prefill([prompts[i][:-1] for i in indices])
+                rows = [i for i in indices for _ in range(count)]
+                paths = [prefix for prefix in prefixes for _ in range(count)]
+                wanted = torch.tensor([targets[i] for i in rows])
+                _, passes = tree.extend(paths, [prompts[i][-1] for i in rows], gradients=True)
+                for one in passes:
+                    cells = one.layout.cells
+                    with torch.enable_grad(), hooked(model, variants.hooks(cells % count, cells)):
+                        losses = cross_entropy(one.logits(), wanted[one.layout.span])
+                        losses.sum().backward(inputs=[alphas])
+        assert alphas.grad is not None
+        return _finite(alphas.grad.cpu() / len(prompts))
+
+
+def _items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[int]]:
+    prompter, examples = Prompter(model, exam.template), exam.task.items(exam.split, exam.limit)
+    prompts = [exam.prompt(prompter, item) for item in range(len(examples))]
+    return prompts, [prompter.answer_tokens(example)[0] for example in examples]
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise NonFiniteError("The loss or its gradient is NaN or infinite. Try dtype float32.")
+    return values.contiguous()
