@@ -1,5 +1,43 @@
-"""Heads by name: `L12H3` is head 3 of layer 12, both counted from 0."""
+"""Single heads: their names and their cards. `L12H3` is head 3 of layer 12, counted from 0."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from site_interp.errors import OptionError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def head_name(layer: int, head: int) -> str:
     return f"L{layer}H{head}"
+
+
+def parse_head(name: str, layers: int, heads: int) -> tuple[int, int]:
+    """The layer and head of a name, in a model of this shape."""
+    match = re.fullmatch(r"L(\d{1,9})H(\d{1,9})", str(name).strip(), re.IGNORECASE)
+    if not match or int(match[1]) >= layers or int(match[2]) >= heads:
+        last = head_name(layers - 1, heads - 1)
+        raise OptionError(f"This model's heads are named L0H0 to {last}; got {name!r}.")
+    return int(match[1]), int(match[2])
+
+
+@dataclass(frozen=True, repr=False)
+class HeadCard:
+    """What one head does in one task."""
+
+    name: str
+    task: str
+    shots: int
+    alphas: "pd.DataFrame"
+    """Its `alpha` in each `task`."""
+    attention: "pd.DataFrame"
+    """Each `position` and `token` of a few-shot prompt, with its `weight` from the last token."""
+    promoted: "pd.DataFrame"
+    """The `token`s that its part of the embedding favours, each with its `logit`."""
+    removal: "pd.DataFrame"
+    """The right first token's mean `probability` in each `setting`, with the head and `removed`."""
+
+    def __repr__(self) -> str:
+        return f"HeadCard({self.name} in {self.task!r})"

@@ -10,6 +10,7 @@ from site_interp.errors import OptionError, require_count
 MAX_NEW_TOKENS = 20
 TOKEN_BUDGET = 16_384
 SHARED_STEPS = 1000
+SEEDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ class HeadSearch:
 
     def __post_init__(self) -> None:
         for name in ("keep", "max_share"):
-            if not (isinstance(value := getattr(self, name), Real) and 0 < value <= 1):
+            if not (isinstance(value := getattr(self, name), Real) and 0 < float(value) <= 1):
                 raise OptionError(f"{name} must be above 0 and at most 1, not {value!r}.")
         path = self.sparsities if isinstance(self.sparsities, Iterable) else ()
         values = [float(v) if isinstance(v, Real) else math.nan for v in path]

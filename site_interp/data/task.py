@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
+from site_interp import display
 from site_interp.errors import OptionError, TaskError, require_count
 from site_interp.files import digest
 
@@ -99,6 +100,12 @@ class Task:
     def __repr__(self) -> str:
         sizes = ", ".join(f"{split}={len(getattr(self, split))}" for split in SPLITS)
         return f"Task({self.name!r}, {sizes})"
+
+    def _repr_html_(self) -> str:
+        facts = {"kind": self.kind, **{split: len(getattr(self, split)) for split in SPLITS}}
+        facts["case"] = "counts" if self.case_sensitive else "ignored"
+        title = f"{self.name}: {self.description}" if self.description else self.name
+        return display.card(title, facts, display.table(Example._fields, self.train[:5]))
 
 
 def by_name(tasks: Iterable[Task]) -> dict[str, Task]:

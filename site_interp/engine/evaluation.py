@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp import display
 from site_interp.data.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
 from site_interp.data.scoring import Scorer, answer_of, line_ended, require_metric
 from site_interp.data.task import Task, by_name
@@ -42,6 +43,11 @@ class Evaluation:
     """How many demonstration sets the items shared; None if each drew its own."""
     examples: pd.DataFrame = dataclasses.field(repr=False, compare=False)
     """A row an item: input, target, answer, correct, exact."""
+
+    def _repr_html_(self) -> str:
+        facts = {"accuracy": f"{self.accuracy:.1%}", "exact": f"{self.exact_accuracy:.1%}"}
+        first = display.table(self.examples.columns, self.examples.head().to_numpy())
+        return display.card(f"{self.task}, {self.n_shots}-shot, n = {self.n}", facts, first)
 
 
 def evaluate(

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from site_interp import display
 from site_interp.data.heads import head_name
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.errors import ModelMismatchError, OptionError, StorageError, require_count
@@ -202,6 +203,12 @@ class Injection:
         chosen = int((self._alpha > 0.5).sum())
         return f"Injection({layers} layers × {heads} heads, {chosen} with α > 0.5{model})"
 
+    def _repr_html_(self) -> str:
+        facts = {"heads with α > 0.5": f"{len(self.heads())} of {self._alpha.numel()}"}
+        facts |= {"model": self._identity.name} if self._identity else {}
+        facts |= {k: self._recipe[k] for k in ("task", "seed", "sparsity") if k in self._recipe}
+        return display.card("Injection", facts, display.head_map(self._alpha.tolist()))
+
 
 def highest(scores: Float[Tensor, "layer head"], k: int) -> Alpha:
     """1 for the k highest scores, and 0 elsewhere. Ties go to the lower layer, then head."""
@@ -212,9 +219,7 @@ def highest(scores: Float[Tensor, "layer head"], k: int) -> Alpha:
 
 def stacked(
     injections: Sequence[Injection | None], device: torch.device
-) -> tuple[
-    Float[Tensor, "own layer head d_head"], list[int], Float[Tensor, "row layer head"]
-]:
+) -> tuple[Float[Tensor, "own layer head d_head"], list[int], Float[Tensor, "row layer head"]]:
     """The distinct embeddings, each row's number among them, and the α's. None has α = 0."""
     some = next(filter(None, injections))
     rows = [row or some.replace(alpha=torch.zeros_like(some._alpha)) for row in injections]

@@ -10,21 +10,53 @@ from site_interp.studies.comparisons import (
 )
 from site_interp.studies.dynamics import training_dynamics
 from site_interp.studies.everything import prepare
-from site_interp.studies.requests import Failed, Fit, Trial
+from site_interp.studies.heads.cards import head_card
+from site_interp.studies.heads.controls import content_controls, head_content
+from site_interp.studies.heads.faithfulness import faithfulness, necessity
+from site_interp.studies.heads.pairs import (
+    compare_tasks,
+    predicts_transfer,
+    task_overlap,
+    task_similarity,
+)
+from site_interp.studies.heads.scores import head_scores
+from site_interp.studies.heads.sparse import ShortList, short_lists, sparse_heads, sparse_path
+from site_interp.studies.heads.stability import null_alphas, seed_overlap, stability
+from site_interp.studies.opening import open_run
+from site_interp.studies.requests import Failed, Fit, Probe, Trial
 from site_interp.studies.transfer import cross_task
 
 __all__ = [
     "Failed",
     "Fit",
+    "Probe",
+    "ShortList",
     "Trial",
     "ablations",
     "across_models",
     "alpha_distribution",
+    "compare_tasks",
+    "content_controls",
     "cross_task",
+    "faithfulness",
     "hard_injection",
+    "head_card",
+    "head_content",
+    "head_scores",
     "main_results",
+    "necessity",
+    "null_alphas",
+    "open_run",
+    "predicts_transfer",
     "prepare",
+    "seed_overlap",
     "shared_alpha",
+    "short_lists",
+    "sparse_heads",
+    "sparse_path",
+    "stability",
     "task_agnostic",
+    "task_overlap",
+    "task_similarity",
     "training_dynamics",
 ]

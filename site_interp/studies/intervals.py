@@ -5,13 +5,14 @@
   added to each task.
 - A paired difference, for one task or a mean of m: the adjusted Wald interval, with 1/(2m) added to
   each cell of each task's two-by-two table.
+- A mean of losses, or of their paired differences: Student's t.
 """
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from scipy import stats
 
 Verdicts = Bool[np.ndarray, " item"]
@@ -40,6 +41,12 @@ def mean_gain(tasks: Sequence[Verdicts], baselines: Sequence[Verdicts]) -> Estim
     gain = (won - lost) / total
     variance = ((won + lost + 2 * extra) / total - gain**2) / total
     return _wald(((won - lost) / n).mean(), gain, variance, -1)
+
+
+def mean_of(values: Float[np.ndarray, " item"]) -> Estimate:
+    mean, n = float(values.mean()), len(values)
+    half = stats.t.ppf(0.975, n - 1) * values.std(ddof=1) / np.sqrt(n) if n > 1 else np.nan
+    return mean, mean - half, mean + half
 
 
 def _wald(value: float, adjusted: np.ndarray, variance: np.ndarray, least: int) -> Estimate:

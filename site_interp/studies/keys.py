@@ -60,7 +60,9 @@ def _exam(exam: Exam) -> list[Any]:
 
 
 def _tensors(injection: Injection | None) -> str | None:
-    return injection and tensor_digest({"t": injection.embedding, "a": injection.alpha})
+    if injection is None:
+        return None
+    return tensor_digest({"t": injection.embedding, "a": injection.alpha})
 
 
 def _settings(settings: Any) -> dict[str, Any]:

@@ -10,6 +10,12 @@ from site_interp.viz.alphas import alpha_distribution
 from site_interp.viz.comparisons import hard_injection, main_results, task_agnostic
 from site_interp.viz.dynamics import training_dynamics
 from site_interp.viz.export import save
+from site_interp.viz.heads.card import head_card
+from site_interp.viz.heads.controls import content_controls
+from site_interp.viz.heads.faithfulness import faithfulness
+from site_interp.viz.heads.pairs import compare_tasks, task_similarity
+from site_interp.viz.heads.sparse import sparse_heads
+from site_interp.viz.heads.stability import stability
 from site_interp.viz.report import write_report
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import Table
@@ -21,11 +27,18 @@ __all__ = [
     "Table",
     "ablations",
     "alpha_distribution",
+    "compare_tasks",
+    "content_controls",
     "cross_task",
+    "faithfulness",
     "hard_injection",
+    "head_card",
     "main_results",
     "save",
+    "sparse_heads",
+    "stability",
     "task_agnostic",
+    "task_similarity",
     "training_dynamics",
     "write_report",
 ]

@@ -27,18 +27,16 @@ def _shots(scores: pd.DataFrame) -> Chart:
     for i, name in enumerate(names):
         for method, label, dash in (("few-shot", "N-shot", "dash"), ("SITE", "SITE", "solid")):
             own = rows[(rows["task"] == name) & (rows["method"] == method)].sort_values("value")
-            panels.figure.add_scatter(
+            panels.add(
+                i,
+                label,
                 x=np.log1p(own["value"]),
                 y=100 * own["accuracy"],
                 error_y=error_bars(own),
                 line={"color": colour(method), "dash": dash},
                 mode="lines+markers",
-                name=label,
-                legendgroup=label,
-                showlegend=i == 0,
                 customdata=own[["value", "n"]],
                 hovertemplate="N = %{customdata[0]}: %{y:.1f}% of n = %{customdata[1]}",
-                **panels.place(i),
             )
     panels.figure.update_xaxes(tickvals=np.log1p(shots), ticktext=shots)
     panels.figure.update_yaxes(range=[-3, 103])

@@ -30,17 +30,19 @@ def alpha_distribution(alphas: pd.DataFrame) -> Section:
     )
 
 
-def alpha_maps(alphas: pd.DataFrame) -> go.Figure:
+def alpha_maps(alphas: pd.DataFrame, column: str = "alpha", title: str = "α") -> go.Figure:
+    """A layer × head map for each task, of a column that lies between 0 and 1."""
     names = list(alphas["task"].unique())
     panels = Panels(names, "Layer", "Head", height=150 if len(names) > 9 else 190)
     for i, name in enumerate(names):
-        grid = alphas[alphas["task"] == name].pivot(index="head", columns="layer", values="alpha")
-        hover = "L%{x}H%{y}: α = %{z:.3f}<extra></extra>"
+        grid = alphas[alphas["task"] == name].pivot(index="head", columns="layer", values=column)
+        hover = "L%{x}H%{y}: %{z:.3f}<extra></extra>"
         heatmap = go.Heatmap(z=grid.to_numpy(), coloraxis="coloraxis", hovertemplate=hover)
         panels.figure.add_trace(heatmap, **panels.place(i))
     if len(names) == 1:
         panels.width, panels.height = 760, 340
-    bar = {"title": "α", "thickness": 14, "lenmode": "pixels", "len": 200, "y": 1, "yanchor": "top"}
+    bar = {"title": title, "thickness": 14, "lenmode": "pixels", "len": 200}
+    bar |= {"y": 1, "yanchor": "top"}
     return panels.finish(coloraxis={"colorscale": SCALE, "cmin": 0, "cmax": 1, "colorbar": bar})
 
 

@@ -20,7 +20,7 @@ def main_results(scores: pd.DataFrame) -> Section:
         "main_results": method_table(first, methods, ("SITE", "gain", f"SITE - {methods[-2]}")),
         "main_results_exact": method_table(first, methods, metric="exact_accuracy"),
     }
-    charts = {"main_results_by_kind": _by_kind(first)}
+    charts = {"main_results_by_kind": by_kind(first)}
     if scores["model"].nunique() > 1:
         means = scores[scores["level"] == "all"].reset_index(drop=True)
         short = means["model"].str.rstrip("/").str.split("/").str[-1]
@@ -39,7 +39,7 @@ def hard_injection(scores: pd.DataFrame) -> Section:
     gap = ("hard", "gap", "Gap")
     return Section(
         "Hard injection and its complement",
-        {"hard_injection_by_kind": _by_kind(scores)},
+        {"hard_injection_by_kind": by_kind(scores)},
         {
             "hard_injection": method_table(scores, methods),
             "hard_complement": method_table(scores, ["hard", "complement"], gap),
@@ -50,7 +50,7 @@ def hard_injection(scores: pd.DataFrame) -> Section:
 def task_agnostic(scores: pd.DataFrame, alpha: pd.DataFrame) -> Section:
     """From `studies.task_agnostic` and `studies.shared_alpha`."""
     methods = list(scores["method"].unique())
-    charts = {"task_agnostic_by_kind": _by_kind(scores)}
+    charts = {"task_agnostic_by_kind": by_kind(scores)}
     if len(alpha):
         caption = "The one α that was fitted on all the tasks."
         charts["task_agnostic_alpha"] = Chart(alpha_maps(alpha), caption, alpha)
@@ -92,10 +92,13 @@ def method_table(
 
 def caption(start: str, scores: pd.DataFrame) -> str:
     failed = " Means leave out the tasks that failed." if (scores["n"] == 0).any() else ""
-    return f"{start} {_MARKS} {baseline_note(scores)}{failed}"
+    return f"{start} {_MARKS} {baseline_note(scores)}".strip() + failed
 
 
 def baseline_note(scores: pd.DataFrame) -> str:
+    """Empty where no method is a few-shot baseline."""
+    if "method" in scores and not scores["method"].str.fullmatch(r"([1-9]\d*|few)-shot").any():
+        return ""
     return f"Few-shot demonstrations: {scores['demonstrations'].iloc[0]}."
 
 
@@ -103,8 +106,8 @@ def _row_name(row: pd.Series) -> str:
     return row["task"] if row["level"] == "task" else f"Mean, {row['kind']} ({row['tasks']})"
 
 
-def _by_kind(scores: pd.DataFrame) -> Chart:
+def by_kind(scores: pd.DataFrame) -> Chart:
     means = scores[scores["level"] != "task"].reset_index(drop=True)
     labels = means["kind"] + " (" + means["tasks"].astype(str) + " tasks)"
-    text = f"Mean accuracy by kind of task, with 95% intervals. {baseline_note(scores)}"
+    text = f"Mean accuracy by kind of task, with 95% intervals. {baseline_note(scores)}".strip()
     return Chart(method_bars(means, labels), text, means)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 import plotly.graph_objects as go
 
+from site_interp.viz.escaping import for_markdown
 from site_interp.viz.tables import Table
 
 
@@ -15,6 +16,9 @@ class Chart:
     data: pd.DataFrame
     """The numbers behind it."""
 
+    def _ipython_display_(self) -> None:
+        _display(self.figure, caption=self.caption)
+
 
 @dataclass(frozen=True)
 class Section:
@@ -23,3 +27,14 @@ class Section:
     title: str
     charts: dict[str, Chart] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
+
+    def _ipython_display_(self) -> None:
+        _display(*self.charts.values(), *self.tables.values())
+
+
+def _display(*items: object, caption: str = "") -> None:
+    from IPython.display import display
+
+    display(*items)
+    if caption:
+        display({"text/markdown": for_markdown(caption), "text/plain": caption}, raw=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -17,6 +18,7 @@ BLUE, ORANGE, GREEN, PINK, SKY, GREY = (
     "#56B4E9",
     "#8C8C8C",
 )
+RED = "#D55E00"
 SCALE = "Viridis"
 _METHODS = {
     "0-shot": GREY,
@@ -25,6 +27,14 @@ _METHODS = {
     "hard": SKY,
     "complement": PINK,
     "task-agnostic": GREEN,
+    "dense": BLUE,
+    "top dense α": SKY,
+    "short list": GREEN,
+    "own": BLUE,
+    "zero": SKY,
+    "zero-shot mean": GREEN,
+    "other task": PINK,
+    "shuffled labels": RED,
 }
 
 
@@ -55,9 +65,9 @@ class Panels:
     def __init__(
         self, names: Sequence[str], x_title: str, y_title: str, *, height: int = 150, **spec: Any
     ) -> None:
-        self.columns = min(len(names), 3 if len(names) <= 9 else 6)
+        self.columns = min(len(names), 3 if len(names) <= 9 else 4 if len(names) <= 16 else 6)
         self.rows = -(-len(names) // self.columns)
-        wide = 310 if self.columns <= 3 else 205
+        wide = {4: 250, 6: 205}.get(self.columns, 310)
         self.width, self.height = wide * self.columns + 130, height * self.rows + 130
         self.figure = make_subplots(
             self.rows,
@@ -74,10 +84,22 @@ class Panels:
     def place(self, index: int) -> dict[str, int]:
         return {"row": index // self.columns + 1, "col": index % self.columns + 1}
 
+    def add(self, index: int, name: str, **trace: Any) -> None:
+        """A trace, by default a scatter, whose one entry in the legend stands for all panels."""
+        legend = {"name": for_plotly(name), "legendgroup": name, "showlegend": index == 0}
+        self.figure.add_trace({"type": "scatter", **legend, **trace}, **self.place(index))
+
     def finish(self, **layout: Any) -> go.Figure:
         self.figure.update_xaxes(tickfont_size=11).update_yaxes(tickfont_size=11)
         margin = {"l": 75, "r": 30, "t": 60, "b": 65}
         return styled(self.figure, self.width, self.height, margin=margin, **layout)
+
+
+def count_axis(figure: go.Figure, most: int) -> None:
+    """Label x axes that hold log(1 + count)."""
+    ticks = [0, *(4**power for power in range(8) if 2 * 4**power <= most), most]
+    span = [-0.15, np.log1p(most) + 0.15]
+    figure.update_xaxes(tickvals=np.log1p(ticks), ticktext=ticks, range=span, tickangle=0)
 
 
 def error_bars(rows: pd.DataFrame) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A table, written as CSV, Markdown or booktabs LaTeX."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -32,6 +32,9 @@ class Table:
 
     def to_csv(self) -> str:
         return to_csv(self.data)
+
+    def _repr_markdown_(self) -> str:
+        return self.to_markdown()
 
     def to_markdown(self) -> str:
         def written(cell: Cell) -> str:
@@ -85,7 +88,27 @@ def estimate(row: pd.Series, column: str = "accuracy", rank: int = 0) -> Cell:
 
 def ranked(rows: Sequence[pd.Series], column: str = "accuracy") -> list[Cell]:
     """Estimates with the best and second best marked. Those that print alike share a mark."""
-    shown = [float(f"{100 * row[column]:.1f}") for row in rows]
-    places = pd.Series(shown).rank(method="min", ascending=False)
-    ranks = [int(place) if place <= 2 else 0 for place in places]
+    ranks = places([row[column] for row in rows])
     return [estimate(row, column, rank) for row, rank in zip(rows, ranks, strict=True)]
+
+
+def places(fractions: Iterable[float]) -> list[int]:
+    shown = pd.Series([float(f"{100 * value:.1f}") for value in fractions])
+    return [int(place) if place <= 2 else 0 for place in shown.rank(method="min", ascending=False)]
+
+
+def percent(fractions: pd.Series) -> pd.Series:
+    return fractions.map(lambda value: "failed" if pd.isna(value) else f"{100 * value:.1f}")
+
+
+def plain_table(
+    caption: str,
+    columns: Mapping[str, Iterable[object]],
+    data: pd.DataFrame,
+    last: Sequence[str] = (),
+    text_columns: int = 1,
+) -> Table:
+    """A table without marks, from its columns by heading. `last` is a row under a rule."""
+    rows = [[Cell(str(value)) for value in row] for row in zip(*columns.values(), strict=True)]
+    blocks = [rows, [list(map(Cell, last))]] if last else [rows]
+    return Table(caption, list(columns), blocks, data, text_columns)

@@ -61,27 +61,29 @@ def _clustered(relative: pd.DataFrame) -> list[str]:
 
 
 def _heatmap(scores: pd.DataFrame, column: str, names: list[str], title: str) -> go.Figure:
-    labels = [for_plotly(name) for name in names]
     details = [100 * _matrix(scores, c, names) for c in ("accuracy", "low", "high")]
-    figure = go.Figure(
-        go.Heatmap(
-            z=100 * _matrix(scores, column, names).to_numpy(),
-            x=labels,
-            y=labels,
-            zmin=0,
-            zmax=100,
-            colorscale=SCALE,
-            colorbar={"title": {"text": title, "side": "right"}, "thickness": 16, "len": 0.7},
-            texttemplate="%{z:.0f}" if len(names) <= 15 else None,
-            customdata=np.dstack([*details, _matrix(scores, "n", names)]),
-            hovertemplate="%{y}, with the α of %{x}<br>%{customdata[0]:.1f}% "
-            "[%{customdata[1]:.1f}, %{customdata[2]:.1f}], n = %{customdata[3]}<extra></extra>",
-        )
+    heatmap = go.Heatmap(
+        z=100 * _matrix(scores, column, names).to_numpy(),
+        zmin=0,
+        zmax=100,
+        colorscale=SCALE,
+        texttemplate="%{z:.0f}" if len(names) <= 15 else None,
+        customdata=np.dstack([*details, _matrix(scores, "n", names)]),
+        hovertemplate="%{y}, with the α of %{x}<br>%{customdata[0]:.1f}% "
+        "[%{customdata[1]:.1f}, %{customdata[2]:.1f}], n = %{customdata[3]}<extra></extra>",
     )
+    figure = task_grid(heatmap, names, title)
+    return figure.update_layout(xaxis_title="α from", yaxis_title="Task evaluated")
+
+
+def task_grid(heatmap: go.Heatmap, names: list[str], title: str) -> go.Figure:
+    """A task × task heatmap, sized so that every name is legible. A missing value is grey."""
+    labels = [for_plotly(name) for name in names]
+    bar = {"title": {"text": title, "side": "right"}, "thickness": 16, "len": 0.7}
+    figure = go.Figure(heatmap.update(x=labels, y=labels, colorbar=bar))
     axis = {"type": "category", "dtick": 1, "tickfont_size": 12, "ticks": "", "showline": False}
-    figure.update_xaxes(title="α from", tickangle=-90, **axis)
-    figure.update_yaxes(title="Task evaluated", autorange="reversed", **axis)
-    side, room = max(16 * len(names), 380), min(60 + 6 * max(map(len, names)), 400)
+    figure.update_xaxes(tickangle=-90, **axis).update_yaxes(autorange="reversed", **axis)
+    side, room = max(16 * len(names), 420), min(60 + 6 * max(map(len, names)), 400)
     margin = {"l": room, "b": room, "t": 40, "r": 110}
     return styled(figure, side + room + 110, side + room + 40, margin=margin, plot_bgcolor="#CCC")
 

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
@@ -38,6 +39,19 @@ def study(tmp_path_factory):
         viz.alpha_distribution(studies.alpha_distribution(run, tasks)),
         viz.training_dynamics(studies.training_dynamics(run, tasks)),
         viz.ablations(studies.ablations(run, tasks, shots=[0, 1], prompts=[1], templates=[1])),
+    ]
+    asked = run, tasks, si.HeadSearch(sparsities=(0.01,), sparse_steps=2, max_share=0.2)
+    curves = studies.faithfulness(*asked, scores={NASTY: np.ones((2, 8))}, draws=1, items=2)
+    times, overlap = (study(*asked, seeds=2) for study in (studies.stability, studies.seed_overlap))
+    pair = studies.compare_tasks(run, *tasks[:2], asked[2], seeds=2)
+    similarity = studies.task_similarity(run, tasks)
+    sections += [
+        viz.sparse_heads(studies.sparse_heads(*asked), studies.sparse_path(*asked)),
+        viz.faithfulness(curves, studies.necessity(*asked, draws=2)),
+        viz.content_controls(studies.content_controls(run, tasks), studies.head_content(*asked)),
+        viz.stability(times, overlap, studies.null_alphas(run, tasks)),
+        viz.compare_tasks(pair, studies.task_overlap(*asked, seeds=2)),
+        viz.task_similarity(similarity, studies.predicts_transfer(similarity)),
     ]
     return run, tasks, sections
 

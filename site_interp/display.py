@@ -1,0 +1,33 @@
+"""Small pieces of HTML, for showing objects in Jupyter. Text is escaped."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+
+
+def card(title: str, facts: Mapping[str, object], body: str = "") -> str:
+    """A title, a line of facts, and some HTML."""
+    line = " · ".join(f"{name}: {value}" for name, value in facts.items())
+    return f"<div><b>{html.escape(title)}</b><br>{html.escape(line)}{body}</div>"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        texts = (html.escape(f"{cell}"[:200] + "…" * (len(f"{cell}") > 200)) for cell in cells)
+        return "".join(f'<{tag} style="text-align:left">{text}</{tag}>' for text in texts)
+
+    body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
+    return f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def head_map(alpha: Sequence[Sequence[float]], side: int = 12) -> str:
+    """[layer][head] values from 0 to 1, as squares: layers to the right, and heads upwards."""
+    width, height = side * len(alpha), side * len(alpha[0])
+    cells = "".join(
+        f'<rect x="{layer * side}" y="{height - (head + 1) * side}" width="{side - 1}" '
+        f'height="{side - 1}" fill="#0072B2" fill-opacity="{0.07 + 0.93 * value:.2f}">'
+        f"<title>L{layer}H{head}: {value:.2f}</title></rect>"
+        for layer, row in enumerate(alpha)
+        for head, value in enumerate(row)
+    )
+    key = "<small>α by layer (rightwards) and head (upwards)</small>"
+    return f'<br><svg width="{width}" height="{height}">{cells}</svg><br>{key}'

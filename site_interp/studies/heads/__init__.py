@@ -1,0 +1,1 @@
+"""Which heads do a task, and what the evidence is."""

@@ -1,0 +1,86 @@
+"""What does one head do in one task?"""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+import torch
+
+from site_interp.data.heads import HeadCard, head_name, parse_head
+from site_interp.data.task import Task, by_name
+from site_interp.engine.exam import Exam
+from site_interp.engine.inspection import direct_logits, last_token_attention
+from site_interp.engine.tokens import Prompter
+from site_interp.errors import OptionError, TaskError
+from site_interp.interventions.injection import Injection
+from site_interp.studies.heads.baselines import neutral_means
+from site_interp.studies.requests import Failed, Probe
+from site_interp.studies.run import Run
+
+_ITEMS, _PROMOTED = 20, 8
+
+
+def head_card(
+    run: Run,
+    tasks: Sequence[Task],
+    task: str,
+    head: str,
+    *,
+    fits: Mapping[str, Injection | Failed] | None = None,
+) -> HeadCard:
+    """The card of a head, such as `L12H3`, in the task of that name among `tasks`.
+
+    `fits`, by task name, are the injections that it describes: by default the run's dense fits.
+    The head is removed twice: from that injection, and from few-shot prompts as `necessity` does.
+    """
+    named, fits = by_name(tasks), run.injections(tasks) if fits is None else fits
+    if task not in named or task not in fits:
+        raise OptionError(f"task must be one of {', '.join(named)}, not {task!r}.")
+    own, model, shots = fits[task], run.model, run.recipe.n_shots
+    if isinstance(own, Failed):
+        raise TaskError(own.message)
+    layer, index = parse_head(head, *own.alpha.shape)
+    alphas = [
+        (n, float(i.alpha[layer, index])) for n, i in fits.items() if isinstance(i, Injection)
+    ]
+
+    prompter = Prompter(model, own.template)
+    exam = Exam(
+        task=named[task], template=own.template, split="valid", n_shots=shots, seed=run.seed
+    )
+    prompt = exam.prompt(prompter, 0)
+    weights = last_token_attention(model, prompt, layer, run.token_budget)[index]
+    logits = direct_logits(model, layer, index, own.embedding[layer, index], run.token_budget)
+    best = logits[: len(prompter.tokenizer)].topk(_PROMOTED)
+
+    def spelled(tokens: Sequence[int]) -> list[str]:
+        return [prompter.tokenizer.decode([token]) for token in tokens]
+
+    return HeadCard(
+        head_name(layer, index),
+        task,
+        shots,
+        pd.DataFrame(alphas, columns=["task", "alpha"]),
+        pd.DataFrame({"position": range(len(prompt)), "token": spelled(prompt), "weight": weights}),
+        pd.DataFrame({"token": spelled(best.indices.tolist()), "logit": best.values}),
+        _removal(run, tasks, named[task], own, (layer, index)),
+    )
+
+
+def _removal(
+    run: Run, tasks: Sequence[Task], task: Task, own: Injection, where: tuple[int, int]
+) -> pd.DataFrame:
+    alone, shots = torch.zeros_like(own.alpha), run.recipe.n_shots
+    alone[where] = 1
+    ablated = own.replace(embedding=neutral_means(run, tasks)[task.name], alpha=alone)
+    probes = [
+        Probe(task, [own, own.replace(alpha=own.alpha * (1 - alone))], split="valid", limit=_ITEMS),
+        Probe(task, [own.top(0), ablated], split="valid", limit=_ITEMS, n_shots=shots),
+    ]
+    settings = [("Injected", "without this head"), (f"{shots}-shot", "this head mean-ablated")]
+    rows = []
+    for names, losses in zip(settings, run.measure(probes), strict=True):
+        if isinstance(losses, Failed):
+            raise TaskError(losses.message)
+        found = zip(names, (False, True), (-losses).exp().mean(1).tolist(), strict=True)
+        rows += [(*row, losses.shape[1]) for row in found]
+    return pd.DataFrame(rows, columns=["setting", "removed", "probability", "n"])

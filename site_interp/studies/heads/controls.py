@@ -1,0 +1,104 @@
+"""Does it matter what is injected, or only that the heads' own output is gone?"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import pandas as pd
+import torch
+
+from site_interp.data.heads import head_name
+from site_interp.data.recipe import HeadSearch
+from site_interp.data.task import Task
+from site_interp.interventions.injection import Embedding, Injection
+from site_interp.studies.comparisons import labelled, prompted
+from site_interp.studies.heads.baselines import neutral_means, other_embeddings, shuffled_labels
+from site_interp.studies.heads.sparse import DEFAULT, listed
+from site_interp.studies.intervals import Estimate, mean_of
+from site_interp.studies.requests import Failed, Fit, Probe, Trial
+from site_interp.studies.run import Run
+from site_interp.studies.summaries import compare
+
+CONTENT_ITEMS = 50
+_CONTROLS = ("own", "zero", "zero-shot mean", "other task", "shuffled labels")
+_CHANGES = ("released", "zeroed", "neutral")
+
+
+def content_controls(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
+    """α refitted, with the run's recipe, on embeddings that lack the task's content.
+
+    In the form of `main_results`, with `gain` over the task's `own` embedding. The other task is
+    the next in the list, and is named in `other_task`.
+    """
+    dense = run.injections(tasks)
+    usable = [task for task in tasks if isinstance(dense[task.name], Injection)]
+    others = other_embeddings(run, tasks)
+    zero_shot = dataclasses.replace(run.recipe, n_shots=0)
+    plain = run.embeddings([Fit(task, recipe=zero_shot) for task in usable])
+    shuffled = run.embeddings([Fit(shuffled_labels(task, run.seed)) for task in usable])
+    asked = []
+    for task, *found in zip(usable, plain, shuffled, strict=True):
+        other = next(iter(others[task.name].values()))
+        embeddings: list[Embedding | Failed | None]
+        embeddings = [None, torch.zeros_like(other), found[0], other, found[1]]
+        asked += [Fit(task, embedding=embedding) for embedding in embeddings]
+    refitted, trials = iter(run.fits(asked)), []
+    for task in tasks:
+        own = dense[task.name]
+        trials.append(prompted(task, 0))
+        trials += [
+            Trial(task, own if isinstance(own, Failed) else next(refitted), labels={"method": name})
+            for name in _CONTROLS
+        ]
+    frame = compare(run.score(trials), "own")
+    donors = {name: next(iter(rest)) for name, rest in others.items()}
+    return labelled(run, frame.assign(other_task=frame["task"].map(donors).fillna("")))
+
+
+def head_content(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, items: int = CONTENT_ITEMS
+) -> pd.DataFrame:
+    """A row for each head of each short list, with its `role`.
+
+    With the rest of the list injected, the head is `released` (left alone), `zeroed`, or given the
+    other tasks' mean (`neutral`). Each column is the rise in the first token's loss over the first
+    `items` test examples, with a paired 95% interval. The role is:
+
+    - unclear: releasing it does no harm that the interval can show;
+    - silenced: zeroing it gives at least half of what injecting it gives;
+    - generic: zeroing does not, but the other tasks' mean does;
+    - content: only the task's own embedding does.
+    """
+    lists, means, probes = listed(run, tasks, search), neutral_means(run, tasks), []
+    for task, own in lists:
+        variants = [own.injection]
+        for layer, head in own.injection.alpha.nonzero().tolist():
+            variants += _changed(own.injection, layer, head, means[task.name])
+        probes.append(Probe(task, variants, split="test", limit=items))
+    rows = []
+    for (task, own), losses in zip(lists, run.measure(probes), strict=True):
+        if isinstance(losses, Failed):
+            continue
+        rises = (losses[1:] - losses[0]).view(-1, len(_CHANGES), losses.shape[1]).double().numpy()
+        for (layer, head), rise in zip(own.injection.alpha.nonzero().tolist(), rises, strict=True):
+            found = list(map(mean_of, rise))
+            where = (task.name, head_name(layer, head), layer, head, losses.shape[1])
+            rows.append((*where, _role(*found), *(value for row in found for value in row)))
+    measures = [name + end for name in _CHANGES for end in ("", "_low", "_high")]
+    return pd.DataFrame(rows, columns=["task", "name", "layer", "head", "n", "role", *measures])
+
+
+def _changed(injection: Injection, layer: int, head: int, neutral: Embedding) -> list[Injection]:
+    alpha, zeroed, swapped = injection.alpha, injection.embedding, injection.embedding
+    alpha[layer, head], zeroed[layer, head], swapped[layer, head] = 0, 0, neutral[layer, head]
+    return [
+        injection.replace(alpha=alpha),
+        *(injection.replace(embedding=t) for t in (zeroed, swapped)),
+    ]
+
+
+def _role(released: Estimate, zeroed: Estimate, neutral: Estimate) -> str:
+    if not released[1] > 0:
+        return "unclear"
+    if zeroed[0] <= released[0] / 2:
+        return "silenced"
+    return "generic" if neutral[0] <= released[0] / 2 else "content"

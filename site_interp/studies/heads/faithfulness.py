@@ -1,0 +1,131 @@
+"""Are the top heads of a score enough for the task, and are the chosen heads needed for it?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from site_interp.data.recipe import HeadSearch
+from site_interp.data.task import Task
+from site_interp.errors import OptionError, require_count
+from site_interp.interventions.injection import Alpha, Injection, highest
+from site_interp.studies.comparisons import labelled, prompted
+from site_interp.studies.heads.baselines import neutral_means, same_layers
+from site_interp.studies.heads.scores import EFFECT_ITEMS, builtin_scores
+from site_interp.studies.heads.sparse import DEFAULT, listed
+from site_interp.studies.requests import Trial
+from site_interp.studies.run import Run
+
+_CURVE = ["task", "score", "heads", "n", "accuracy", "least", "most"]
+_NECESSITY = ["task", "heads", "n", "intact", "chosen", "random", "least", "most", "p"]
+
+
+def faithfulness(
+    run: Run,
+    tasks: Sequence[Task],
+    search: HeadSearch = DEFAULT,
+    *,
+    scores: Mapping[str, Any] | None = None,
+    draws: int = 3,
+    items: int = EFFECT_ITEMS,
+) -> pd.DataFrame:
+    """Test accuracy with the top `heads` of each `score` injected hard, and the curve's `area`.
+
+        faithfulness(run, tasks, scores={"mine": tensor})   # or {"mine": {task name: tensor}}
+
+    The scores are those of `head_scores`, your own [layer, head] ones, and `random`: the sparse α
+    shuffled within each layer, as the mean of `draws` draws, with their `least` and `most`.
+    `area` is the mean accuracy over log(1 + heads), so that short lists weigh most.
+    """
+    require_count("draws", draws)
+    fitted = {n: own for n, own in run.injections(tasks).items() if isinstance(own, Injection)}
+    given = {
+        name: _given({} if scores is None else scores, name, fit) for name, fit in fitted.items()
+    }
+    found, trials = builtin_scores(run, tasks, search, items), []
+    for task in (task for task in tasks if task.name in found):
+        own, fit = found[task.name], fitted[task.name]
+        if taken := sorted({*own, "random"} & set(given[task.name])):
+            raise OptionError(f"The score {taken[0]!r} is built in; give yours another name.")
+        rankings = [*own.items(), *given[task.name].items()]
+        rankings += [("random", same_layers(own["sparse α"], run.seed, d)) for d in range(draws)]
+        for name, grid in rankings:
+            for k in _counts(grid.numel()):
+                labels = {"score": name, "heads": k}
+                injection = fit.replace(alpha=highest(grid, k))
+                trials.append(Trial(task, injection, exact=False, labels=labels))
+    if not trials:
+        return labelled(run, pd.DataFrame(columns=[*_CURVE, "area"]))
+    points = run.score(trials).groupby(["task", "score", "heads"], sort=False)
+    curves = points.agg(
+        n=("n", "min"),
+        accuracy=("accuracy", "mean"),
+        least=("accuracy", "min"),
+        most=("accuracy", "max"),
+    ).reset_index()
+    areas = curves.groupby(["task", "score"])[["heads", "accuracy"]].apply(_area).rename("area")
+    return labelled(run, curves.join(areas, on=["task", "score"]))
+
+
+def necessity(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, draws: int = 10
+) -> pd.DataFrame:
+    """Few-shot test accuracy `intact`, and with heads mean-ablated at the prompt's last token.
+
+    The heads are the short list (`chosen`), or as many from the same layers (`random`, the mean of
+    `draws` draws, with their `least` and `most`). Their outputs become the mean over the other
+    tasks' few-shot prompts. `p` is the share of the sets, the chosen one among them, that hurt at
+    least as much as it does.
+    """
+    require_count("draws", draws)
+    lists, means, shots = listed(run, tasks, search), neutral_means(run, tasks), run.recipe.n_shots
+    trials = []
+    for task, own in lists:
+        ablated = own.injection.replace(embedding=means[task.name])
+        sets = [ablated.alpha, *(same_layers(ablated.alpha, run.seed, d) for d in range(draws))]
+        trials.append(prompted(task, shots))
+        trials += [Trial(task, ablated.replace(alpha=a), n_shots=shots, exact=False) for a in sets]
+    scores, rows = run.score(trials), []
+    for task, own in lists:
+        part = scores[scores["task"] == task.name]
+        if part["n"].all():
+            intact, chosen, *random = part["accuracy"]
+            p = (1 + sum(value <= chosen for value in random)) / (1 + draws)
+            spread = np.mean(random), min(random), max(random)
+            rows.append((task.name, len(own.heads), part["n"].min(), intact, chosen, *spread, p))
+    return labelled(run, pd.DataFrame(rows, columns=_NECESSITY).assign(shots=shots, draws=draws))
+
+
+def _counts(total: int) -> list[int]:
+    """None, the powers of two, a tenth and all."""
+    powers = (2**i for i in range(math.ceil(math.log2(total * 0.75))))
+    return sorted({0, *powers, total // 10, total})
+
+
+def _area(curve: pd.DataFrame) -> float:
+    x, y = np.log1p(curve["heads"].to_numpy()), curve["accuracy"].to_numpy()
+    return float(np.diff(x) @ (y[1:] + y[:-1]) / (2 * x[-1]))
+
+
+def _given(scores: Mapping[str, Any], task: str, fit: Injection) -> dict[str, Alpha]:
+    if not isinstance(scores, Mapping):
+        raise OptionError('scores must be a dict by name, such as {"mine": tensor}.')
+    found = {}
+    for name, value in scores.items():
+        if isinstance(value, Mapping) and task not in value:
+            raise OptionError(f"The score {name!r} has no entry for the task {task}.")
+        own = value[task] if isinstance(value, Mapping) else value
+        try:
+            grid = own.detach().cpu() if torch.is_tensor(own) else torch.tensor(np.array(own))
+        except (TypeError, ValueError):
+            grid = torch.zeros(0)
+        if grid.shape != fit.alpha.shape or grid.isnan().any():
+            raise OptionError(
+                f"The score {name!r} must hold a number for each head, as [layer, head] = "
+                f"{list(fit.alpha.shape)}, and no NaN."
+            )
+        found[str(name)] = grid.double()
+    return found

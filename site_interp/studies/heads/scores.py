@@ -1,0 +1,61 @@
+"""Ways to rank a task's heads. Each is a [layer, head] score, where higher matters more."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+
+from site_interp.data.recipe import HeadSearch
+from site_interp.data.task import Task
+from site_interp.interventions.injection import Alpha
+from site_interp.studies.heads.sparse import DEFAULT, listed
+from site_interp.studies.requests import Failed, Probe
+from site_interp.studies.run import Run
+
+EFFECT_ITEMS = 20
+
+
+def head_scores(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, items: int = EFFECT_ITEMS
+) -> pd.DataFrame:
+    """A row for each task, `score`, layer and head, with its `value`.
+
+    - dense α: of the run's own fit.
+    - sparse α: of the fit that gave the short list.
+    - causal effect: the fall in loss when that head alone is injected.
+    - gradient: the first-order estimate of that fall, from α = 0.
+
+    The loss is the first answer token's, over the first `items` validation examples.
+    """
+    rows = [
+        (task, name, layer, head, float(value))
+        for task, scores in builtin_scores(run, tasks, search, items).items()
+        for name, grid in scores.items()
+        for (layer, head), value in np.ndenumerate(grid.numpy())
+    ]
+    return pd.DataFrame(rows, columns=["task", "score", "layer", "head", "value"])
+
+
+def builtin_scores(
+    run: Run, tasks: Sequence[Task], search: HeadSearch, items: int
+) -> dict[str, dict[str, Alpha]]:
+    """By task, and then by the score's name. A task that failed is left out."""
+    dense, lists, probes = run.injections(tasks), listed(run, tasks, search), []
+    for task, own in lists:
+        shape, off = own.fit.alpha.shape, own.fit.top(0)
+        alone = [off.replace(alpha=row.view(shape)) for row in torch.eye(shape.numel())]
+        probes.append(Probe(task, [off, *alone], split="valid", limit=items))
+        probes.append(Probe(task, [off], split="valid", limit=items, of="gradient"))
+    measured, scores = run.measure(probes), {}
+    for (task, own), losses, gradient in zip(lists, measured[::2], measured[1::2], strict=True):
+        fit = dense[task.name]
+        if isinstance(fit, Failed) or isinstance(losses, Failed) or isinstance(gradient, Failed):
+            continue
+        scores[task.name] = {
+            "dense α": fit.alpha,
+            "sparse α": own.fit.alpha,
+            "causal effect": (losses[0] - losses[1:]).mean(1).view_as(fit.alpha),
+            "gradient": -gradient[0],
+        }
+    return scores

@@ -1,0 +1,163 @@
+"""What is the smallest set of heads that does the task?
+
+Each λ of a path gives a fit, and its heads with α > 0.5 are a candidate. A candidate that holds
+over a tenth of the model's heads gives a second one, cut to that tenth. The short list is the
+smallest candidate that, injected hard, keeps the asked share of the dense fit's validation
+accuracy. Test items play no part in the choice.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from site_interp import display
+from site_interp.data.recipe import HeadSearch
+from site_interp.data.task import Task, by_name
+from site_interp.interventions.injection import Injection
+from site_interp.studies.comparisons import labelled, prompted
+from site_interp.studies.requests import Failed, Fit, Trial, derived
+from site_interp.studies.run import Run
+from site_interp.studies.summaries import compare, with_intervals
+
+DEFAULT = HeadSearch()
+
+
+@dataclass(frozen=True)
+class ShortList:
+    """A set of heads for one task."""
+
+    injection: Injection
+    """α is 1 for the heads of the list, and 0 for the others."""
+    fit: Injection
+    """The sparse fit that it came from."""
+    valid_accuracy: float
+    dense_valid_accuracy: float
+    keeps: bool
+    """Whether it keeps the asked share of the dense fit's validation accuracy."""
+
+    @property
+    def heads(self) -> list[str]:
+        return self.injection.heads()
+
+    @property
+    def sparsity(self) -> float:
+        return self.fit.recipe["sparsity"]
+
+    def _repr_html_(self) -> str:
+        facts = {"λ": self.sparsity, "validation accuracy": f"{self.valid_accuracy:.1%}"}
+        facts |= {"dense": f"{self.dense_valid_accuracy:.1%}", "heads": " ".join(self.heads)}
+        title = f"{self.fit.recipe['task']}: {len(self.heads)} heads"
+        return display.card(title, facts, display.head_map(self.injection.alpha.tolist()))
+
+
+def short_lists(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT
+) -> dict[str, ShortList | Failed]:
+    """Each task's short list. Where no candidate keeps the share, it is the most accurate one."""
+    return {
+        name: found if isinstance(found, Failed) else _choose(found)
+        for name, found in _candidates(run, tasks, search).items()
+    }
+
+
+def listed(run: Run, tasks: Sequence[Task], search: HeadSearch) -> list[tuple[Task, ShortList]]:
+    """The tasks that have a short list, each with it."""
+    found = short_lists(run, tasks, search)
+    return [(task, own) for task in tasks if isinstance(own := found[task.name], ShortList)]
+
+
+def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> pd.DataFrame:
+    """A row for each task's dense fit (`sparsity` 0) and each candidate, with its test accuracy.
+
+    `heads` counts a candidate's heads, `names` lists them, and `chosen` marks the short list.
+    """
+    dense, trials = run.injections(tasks), []
+    for task, found in zip(tasks, _candidates(run, tasks, search).values(), strict=True):
+        labels = {"sparsity": 0.0, "heads": 0, "names": "", "chosen": False, "keeps": False}
+        if isinstance(found, Failed):
+            trials.append(Trial(task, found, labels=labels | {"valid_accuracy": math.nan}))
+            continue
+        labels |= {"heads": found[0].fit.alpha.numel(), "keeps": True}
+        labels |= {"valid_accuracy": found[0].dense_valid_accuracy}
+        trials.append(Trial(task, dense[task.name], labels=labels))
+        chosen = _choose(found)
+        for own in found:
+            labels = {"sparsity": own.sparsity, "heads": len(own.heads)}
+            labels |= {"names": " ".join(own.heads), "chosen": own is chosen, "keeps": own.keeps}
+            labels |= {"valid_accuracy": own.valid_accuracy}
+            trials.append(Trial(task, own.injection, exact=False, labels=labels))
+    return labelled(run, with_intervals(run.score(trials)))
+
+
+def sparse_heads(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> pd.DataFrame:
+    """The short list beside the dense fit, and beside as many of the dense fit's top heads.
+
+    In the form of `main_results`. `gain` is over the dense fit, and `heads` is the list's length.
+    """
+    dense, lists = run.injections(tasks), short_lists(run, tasks, search)
+    sizes = {name: len(own.heads) for name, own in lists.items() if isinstance(own, ShortList)}
+    trials = []
+    for task in tasks:
+        own, count = lists[task.name], sizes.get(task.name, 0)
+        methods = {
+            "dense": dense[task.name],
+            "top dense α": derived(dense[task.name], lambda fit, k=count: fit.top(k)),  # type: ignore[misc]
+            "short list": own if isinstance(own, Failed) else own.injection,
+        }
+        trials.append(prompted(task, 0))
+        trials += [Trial(task, i, labels={"method": method}) for method, i in methods.items()]
+    frame = compare(run.score(trials), "dense")
+    counts = pd.Series(sizes, dtype=float)
+    means = counts.groupby({task.name: task.kind for task in tasks}).mean().to_dict()
+    pooled = frame["kind"].map(means | {"all": counts.mean()})
+    heads = frame["task"].map(counts).where(frame["level"] == "task", pooled)
+    return labelled(run, frame.assign(heads=heads))
+
+
+def _candidates(
+    run: Run, tasks: Sequence[Task], search: HeadSearch
+) -> dict[str, list[ShortList] | Failed]:
+    named, dense, recipe = by_name(tasks), run.injections(tasks), search.recipe(run.recipe)
+    found: dict[str, list[ShortList] | Failed] = {
+        name: own if isinstance(own, Failed) else [] for name, own in dense.items()
+    }
+    asked = [
+        Fit(task, recipe=recipe, sparsity=sparsity)
+        for name, task in named.items()
+        if not isinstance(found[name], Failed)
+        for sparsity in search.sparsities
+    ]
+    trials = [Trial(task, dense[name], split="valid", exact=False) for name, task in named.items()]
+    origins = []
+    for fit, result in zip(asked, run.fits(asked), strict=True):
+        if isinstance(result, Failed):
+            found[fit.task.name] = result
+            continue
+        for size in _sizes(result, search):
+            trials.append(Trial(fit.task, result.top(size), split="valid", exact=False))
+            origins.append(result)
+    scores = run.score(trials)
+    for row in scores[scores["n"] == 0].itertuples():
+        found[row.task] = Failed(row.error)
+    whole = dict(zip(named, scores["accuracy"], strict=False))
+    rest = zip(trials[len(named) :], origins, scores["accuracy"][len(named) :], strict=True)
+    for trial, origin, accuracy in rest:
+        own, reference = found[trial.task.name], whole[trial.task.name]
+        if isinstance(own, list) and isinstance(trial.injection, Injection):
+            keeps = accuracy >= search.keep * reference - 1e-9
+            own.append(ShortList(trial.injection, origin, accuracy, reference, keeps))
+    return found
+
+
+def _sizes(fit: Injection, search: HeadSearch) -> list[int]:
+    total = fit.alpha.numel()
+    most = min(len(fit.heads()), max(1, int(search.max_share * total + 1e-9)))
+    return list(dict.fromkeys([most, min(most, max(1, total // 10))]))
+
+
+def _choose(candidates: list[ShortList]) -> ShortList:
+    if keeping := [own for own in candidates if own.keeps]:
+        return min(keeping, key=lambda own: (len(own.heads), -own.valid_accuracy))
+    return min(candidates, key=lambda own: (-own.valid_accuracy, len(own.heads)))

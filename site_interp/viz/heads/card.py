@@ -1,0 +1,67 @@
+"""One head's card, and the map that it is picked from."""
+
+import html
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from site_interp.data.heads import HeadCard
+from site_interp.viz.escaping import for_plotly
+from site_interp.viz.style import BLUE, GREEN, GREY, ORANGE, PINK, styled
+
+_ATTENDED = 8
+
+
+def head_card(card: HeadCard) -> go.Figure:
+    """From `studies.head_card`: four plots of one head."""
+    titles = [
+        "α in every task",
+        f"Attends to, in a {card.shots}-shot prompt",
+        "Its embedding promotes",
+        "Probability of the right first token",
+    ]
+    figure = make_subplots(
+        2, 2, subplot_titles=titles, horizontal_spacing=0.26, vertical_spacing=0.2
+    )
+    figure.update_annotations(font_size=13)
+
+    def bars(row: int, col: int, labels: pd.Series, values: pd.Series, **more: object) -> None:
+        places = list(range(len(labels)))
+        figure.add_bar(y=places, x=values, orientation="h", row=row, col=col, **more)
+        ticks = {"tickvals": places, "ticktext": list(map(for_plotly, labels)), "ticks": ""}
+        figure.update_yaxes(autorange="reversed", tickfont_size=11, row=row, col=col, **ticks)
+
+    alphas = card.alphas.sort_values("alpha", ascending=False)
+    colours = [BLUE if task == card.task else GREY for task in alphas["task"]]
+    bars(1, 1, alphas["task"], alphas["alpha"], marker_color=colours)
+    figure.update_xaxes(range=[0, 1], row=1, col=1)
+    most = card.attention.nlargest(_ATTENDED, "weight")
+    labels = most["token"].map(repr) + " at " + most["position"].astype(str)
+    bars(1, 2, labels, most["weight"], marker_color=ORANGE)
+    figure.update_xaxes(title="Attention from the last token", title_font_size=12, row=1, col=2)
+    bars(2, 1, card.promoted["token"].map(repr), card.promoted["logit"], marker_color=PINK)
+    figure.update_xaxes(title="Logit", title_font_size=12, row=2, col=1)
+    removal = card.removal
+    colours = [GREY if removed else GREEN for removed in removal["removed"]]
+    shown = {"texttemplate": "%{x:.3f}", "textposition": "auto", "marker_color": colours}
+    bars(2, 2, removal["setting"], removal["probability"], **shown)
+    title = f"Mean of {removal['n'].iloc[0]} validation items"
+    figure.update_xaxes(title=title, title_font_size=12, range=[0, 1], row=2, col=2)
+    figure.update_traces(hovertemplate="%{x:.3f}<extra></extra>")
+    height = 170 + 2 * max(170, 14 * len(alphas))
+    title = for_plotly(f"{card.name} in {card.task}")
+    margin = {"l": 150, "r": 20, "t": 70, "b": 50}
+    return styled(figure, 860, height, title=title, showlegend=False, margin=margin)
+
+
+def attention_text(card: HeadCard) -> str:
+    """The card's prompt as HTML, with each token shaded by the attention that it gets."""
+    strength = (card.attention["weight"] / card.attention["weight"].max()) ** 0.5
+    spans = [
+        f'<span title="{row.weight:.3f}" style="background:rgba(230,159,0,{shade:.2f})">'
+        f"{html.escape(row.token).replace(chr(10), '↵')}</span>"
+        for row, shade in zip(card.attention.itertuples(), strength, strict=True)
+    ]
+    style = "font-family:monospace;white-space:pre-wrap;line-height:1.6;max-width:860px"
+    return f'<div style="{style};max-height:16em;overflow:auto">{"".join(spans)}</div>'

@@ -1,0 +1,49 @@
+"""Refits on other embeddings, and each chosen head's role."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from site_interp.viz.comparisons import by_kind, method_table
+from site_interp.viz.escaping import for_plotly
+from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import BLUE, GREY, ORANGE, SKY, styled
+from site_interp.viz.tables import plain_table
+
+_ROLES = {"content": BLUE, "generic": SKY, "silenced": ORANGE, "unclear": GREY}
+_MEANING = (
+    "Content: only the task's own embedding gives half of the head's benefit. Generic: the other "
+    "tasks' mean does too. Silenced: zero does. Unclear: no benefit that a 95% interval can show."
+)
+
+
+def content_controls(scores: pd.DataFrame, roles: pd.DataFrame | None = None) -> Section:
+    """From `studies.content_controls` and, if given, `studies.head_content`."""
+    charts = {"content_controls_by_kind": by_kind(scores)}
+    tables = {"content_controls": method_table(scores, list(scores["method"].unique()))}
+    if roles is not None and len(roles):
+        counts = pd.crosstab(roles["task"], roles["role"])
+        counts = counts.reindex(roles["task"].unique(), columns=list(_ROLES), fill_value=0)
+        text = f"The heads of each short list, by role. {_MEANING}"
+        charts["head_roles"] = Chart(_bars(counts), text, roles)
+        columns = {"Task": counts.index} | {role.capitalize(): counts[role] for role in _ROLES}
+        last = ["All", *map(str, counts.sum())]
+        tables["head_role_counts"] = plain_table(text, columns, counts.reset_index(), last)
+        columns = {"Task": roles["task"], "Head": roles["name"], "Role": roles["role"]}
+        for change in ("released", "zeroed", "neutral"):
+            values = roles[[change, f"{change}_low", f"{change}_high"]].to_numpy()
+            columns[change.capitalize()] = ["{:.2f} [{:.2f}, {:.2f}]".format(*v) for v in values]
+        text = (
+            "The rise in first-token loss when one head of the list is left alone (released), "
+            "zeroed, or given the other tasks' mean (neutral), with paired 95% intervals."
+        )
+        tables["head_content"] = plain_table(text, columns, roles, text_columns=3)
+    return Section("Content, or silence?", charts, tables)
+
+
+def _bars(counts: pd.DataFrame) -> go.Figure:
+    figure, names = go.Figure(), [for_plotly(name) for name in counts.index]
+    for role, colour in _ROLES.items():
+        figure.add_bar(y=names, x=counts[role], name=role, marker_color=colour, orientation="h")
+    figure.update_yaxes(type="category", autorange="reversed", automargin=True, dtick=1)
+    figure.update_xaxes(title="Heads of the short list")
+    return styled(figure, 680, 130 + 28 * len(names), barmode="stack", legend_traceorder="normal")
