@@ -1,4 +1,5 @@
 from . import cli as cli
+from . import explorer as explorer
 from . import studies as studies
 from . import viz as viz
 from .data.loading import list_tasks as list_tasks

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import tyro
 
-from site_interp.cli import commands, study
+from site_interp.cli import commands, heads, study
 from site_interp.errors import SiteError
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ _COMMANDS: dict[str, Any] = {
     "fit": commands.Fit,
     "evaluate": commands.Evaluate,
     "generate": commands.Generate,
+    "heads": heads.Heads,
     "study": study.Study,
 }
 _STYLE = (tyro.conf.OmitArgPrefixes,)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
-from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.data.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, HeadSearch, Recipe
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
+from site_interp.errors import require_count
 from site_interp.files import require_writable
 
 if TYPE_CHECKING:
@@ -53,17 +54,35 @@ class FitOptions(EngineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudyOptions(FitOptions):
+class RunOptions(FitOptions):
+    run: Path = Path("runs")
+    """The run folder, which keeps every result. Run again to resume, or to redraw."""
+    limit: int | None = 100
+    """Test items a task; None for all."""
+
+    def open_run(self, model: str | None = None, **options: Any) -> "Run":
+        """The run of these options, or the same for another model."""
+        return si.Run(
+            self.run,
+            model or self.model,
+            seed=self.seed,
+            limit=self.limit,
+            recipe=self.recipe,
+            template=parse_template(self.template, self.bos),
+            device=self.device,
+            dtype=self.dtype,
+            **self.engine() | options,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(RunOptions):
     """What every analysis takes."""
 
     tasks: tuple[str, ...] = ("paper",)
     """Names, files, folders, or the groups paper (all 57), twelve, six and builtin."""
-    run: Path = Path("runs")
-    """The run folder, which keeps every result. Run again to resume, or to redraw."""
     out: Path = Path("results")
     """Where figures and tables go."""
-    limit: int | None = 100
-    """Test items a task; None for all."""
     demo_sets: int | None = None
     """Share this many demonstration sets among the few-shot baseline's items, which is cheaper."""
     shared_steps: int = SHARED_STEPS
@@ -74,30 +93,29 @@ class StudyOptions(FitOptions):
     def load_tasks(self) -> list[Task]:
         return si.load_tasks(self.tasks)
 
-    def open_run(self, model: str | None = None) -> "Run":
-        """The run of these options, or the same for another model."""
+    def open_run(self, model: str | None = None, **options: Any) -> "Run":
         require_writable(self.out)
-        return si.Run(
-            self.run,
-            model or self.model,
-            seed=self.seed,
-            limit=self.limit,
-            demo_sets=self.demo_sets,
-            recipe=self.recipe,
-            shared_steps=self.shared_steps,
-            template=parse_template(self.template, self.bos),
-            device=self.device,
-            dtype=self.dtype,
-            **self.engine(),
-        )
+        own = {"demo_sets": self.demo_sets, "shared_steps": self.shared_steps}
+        return super().open_run(model, **own | options)
 
     def publish(self, sections: Iterable["Section"], failures: dict[str, str]) -> int:
         """Write the figures and tables, list the failed tasks, and return the exit status."""
         written = si.viz.save(sections, self.out, formats=self.formats)
         print(f"Wrote {len(written)} files to {self.out}")
-        for name, message in failures.items():
-            print(f"failed: {name}: {message}", file=sys.stderr)
-        return SOME_FAILED if failures else 0
+        return exit_status(failures)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions(StudyOptions):
+    """What an analysis of head roles takes."""
+
+    tasks: tuple[str, ...] = ("twelve",)
+    search: HeadSearch = dataclasses.field(default_factory=HeadSearch)
+    seeds: int = SEEDS
+    """Seeds whose heads are compared, counted up from --seed."""
+
+    def __post_init__(self) -> None:
+        require_count("seeds", self.seeds, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,3 +133,10 @@ def parse_template(text: str, bos: bool | None) -> Template:
     """On a command line, `\\n` and `\\t` stand for a line break and a tab."""
     pattern = text.replace("\\n", "\n").replace("\\t", "\t")
     return dataclasses.replace(to_template(pattern), bos=bos)
+
+
+def exit_status(failures: dict[str, str]) -> int:
+    """List the failed tasks too."""
+    for name, message in failures.items():
+        print(f"failed: {name}: {message}", file=sys.stderr)
+    return SOME_FAILED if failures else 0

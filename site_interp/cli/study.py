@@ -6,33 +6,44 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import site_interp as si
-from site_interp.cli.options import CompareOptions
+from site_interp.cli.options import CompareOptions, HeadOptions
 from site_interp.data.recipe import Recipe
+from site_interp.data.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from site_interp.studies.run import Run
+    from site_interp.viz import Section
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study(CompareOptions):
+class Study(CompareOptions, HeadOptions):
     """Run the paper's analyses, and write their figures, tables and one HTML report."""
 
+    tasks: tuple[str, ...] = ("paper",)
     order: Literal["kind", "cluster"] = "kind"
     """Of the tasks in the transfer heatmap."""
     ablations: bool = False
     """Also refit with other shots, prompts and templates: some fifteen more fits a task."""
+    head_roles: bool = False
+    """Also find each task's short list of heads, and test it: some fifteen more fits a task."""
 
     def execute(self) -> int:
+        import pandas as pd
+
         tasks, studies, viz = self.load_tasks(), si.studies, si.viz
-        for model in self.compare:  # first, so that a wrong name does not wait for the whole study
-            studies.across_models(map(self.open_run, [model]), tasks)
+        # The other models go first, so that a wrong name does not wait for the whole study.
+        others = [studies.across_models(map(self.open_run, [m]), tasks) for m in self.models()[1:]]
         run = self.open_run()
         studies.prepare(run, tasks)
         hard = studies.hard_injection(run, tasks)
+        main = pd.concat([studies.main_results(run, tasks), *(scores for scores, _ in others)])
+        similarity = studies.task_similarity(run, tasks)
         sections = [
+            viz.main_results(main.reset_index(drop=True)),
             viz.cross_task(studies.cross_task(run, tasks), order=self.order),
+            viz.task_similarity(similarity, studies.predicts_transfer(similarity)),
             viz.alpha_distribution(studies.alpha_distribution(run, tasks)),
             viz.hard_injection(hard),
             viz.task_agnostic(studies.task_agnostic(run, tasks), studies.shared_alpha(run, tasks)),
@@ -40,11 +51,11 @@ class Study(CompareOptions):
         ]
         if self.ablations:
             sections.append(viz.ablations(studies.ablations(run, tasks)))
-        settings, failures = self._settings(run), run.failures
-        del run  # its model makes room for those to compare
-        main, more = studies.across_models(map(self.open_run, self.models()), tasks)
-        sections.insert(0, viz.main_results(main))
-        failures |= more
+        if self.head_roles:
+            sections += self._head_roles(run, tasks)
+        settings, failures = self._settings(run), dict(run.failures)
+        for model, (_, failed) in zip(self.models()[1:], others, strict=True):
+            failures |= {f"{name} on {model}": message for name, message in failed.items()}
         report, title = self.out / "report.html", f"SITE on {self.model}"
         viz.write_report(
             sections, report, title=title, settings=settings, tasks=tasks, failures=failures
@@ -54,12 +65,30 @@ class Study(CompareOptions):
         print(f"Open {report}")
         return status
 
+    def _head_roles(self, run: "Run", tasks: list[Task]) -> list["Section"]:
+        studies, viz, asked = si.studies, si.viz, (run, tasks, self.search)
+        times = studies.stability(*asked, seeds=self.seeds)
+        overlap = studies.seed_overlap(*asked, seeds=self.seeds)
+        sections = [
+            viz.sparse_heads(studies.sparse_heads(*asked), studies.sparse_path(*asked)),
+            viz.faithfulness(studies.faithfulness(*asked), studies.necessity(*asked)),
+            viz.content_controls(
+                studies.content_controls(run, tasks), studies.head_content(*asked)
+            ),
+            viz.stability(times, overlap, studies.null_alphas(run, tasks)),
+        ]
+        if len(tasks) > 1:
+            pair = studies.compare_tasks(run, tasks[0], tasks[1], self.search, seeds=self.seeds)
+            sections.append(viz.compare_tasks(pair, studies.task_overlap(*asked, seeds=self.seeds)))
+        return sections
+
     def _settings(self, run: "Run") -> dict[str, object]:
         recipe = ", ".join(f"{name}={value}" for name, value in vars(self.recipe).items())
         whose = "the paper's" if self.recipe == Recipe() else "not the paper's"
         return {
             "Model": f"{run.model_name} ({self.dtype})",
             "Recipe": f"{recipe} ({whose})",
+            **({"Head search": self.search} if self.head_roles else {}),
             "Task-agnostic steps": self.shared_steps,
             "Template": repr(run.template.pair),
             "Seed": self.seed,

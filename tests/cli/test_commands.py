@@ -10,10 +10,11 @@ import pytest
 
 import site_interp as si
 from site_interp.cli import main
-from tests import tiny
+from tests import planted, tiny
 
 ROOT = Path(__file__).parents[2]
 RECIPE = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.QUICK.items()]
+SEARCH = ["--sparse-steps=2", "--sparsities", "0.01", "0.1", "--seeds=2"]
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,18 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     assert re.fullmatch("error: Out of memory.*token-budget.\n", capsys.readouterr().err)
 
 
+def test_heads_prints_the_known_heads(tmp_path, capsys):
+    planted.pair().reference.model.save_pretrained("model")
+    tiny.tokenizer(True).save_pretrained("model")
+    Path("seven.json").write_text(json.dumps([[x, "7"] for x, _ in planted.tasks()[0].train]))
+    args = ["heads", "seven.json", "--model=model", "--n-prompts=2", "--steps=30", "--no-progress"]
+    args += ["--sparse-steps=30", "--sparse-batch-size=1", "--sparsities"]
+    assert main([*args, "0.02"]) == 0
+    assert "seven: 3 of 16 heads, at λ = 0.02\n  L0H2 L1H1 L1H5\n" in capsys.readouterr().out
+    assert main([*args, "20"]) == 0
+    assert "no set on the path keeps 95%" in capsys.readouterr().err
+
+
 def test_the_demo_ends_in_a_report(quick, capsys):
     assert main(["demo", *quick, "--limit=2", "--shared-steps=2", "--formats", "html"]) == 0
     printed = capsys.readouterr().out
@@ -103,7 +116,14 @@ def test_the_demo_ends_in_a_report(quick, capsys):
 @pytest.mark.parametrize("tasks", [["long.json"], ["long.json", "demo-past"]])
 def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
     Path("long.json").write_text(json.dumps([["1" * 300, "a"]] * 20))
-    options = ["--limit=2", "--shared-steps=2", "--formats", "--no-progress"]
+    options = [
+        "--limit=2",
+        "--shared-steps=2",
+        "--formats",
+        "--no-progress",
+        "--head-roles",
+        *SEARCH,
+    ]
     assert main(["study", *quick, *options, "--tasks", *tasks]) == 3
     assert capsys.readouterr().err.splitlines()[-1].startswith("failed: long: ")
     assert "| failed |" in Path("results/main_results.md").read_text()
@@ -112,6 +132,11 @@ def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
 SCRIPTS = {
     "ablations": "ablation_template.tex",
     "alpha_distribution": "alpha_sorted.csv",
+    "compare_tasks": "task_overlap.csv",
+    "content_controls": "content_controls.tex",
+    "faithfulness": "faithfulness_area.md",
+    "sparse_heads": "short_lists.csv",
+    "stability": "null_alpha.csv",
     "cross_task": "cross_task_clustered_relative.csv",
     "hard_injection": "hard_complement.md",
     "main_results": "models.csv",
@@ -135,6 +160,8 @@ def test_each_analysis_runs(script, quick, monkeypatch, tmp_path):
         args += ["--compare", str(tiny.save_model(tmp_path / "second", "gpt2"))]
     if script == "ablations":
         args += ["--shots", "1", "--prompts", "1", "--templates", "2"]
+    if "HeadOptions" in (ROOT / "analyses" / f"{script}.py").read_text():
+        args += SEARCH
     monkeypatch.setattr(sys, "argv", [script, *args])
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(ROOT / "analyses" / f"{script}.py"), run_name="__main__")

@@ -1,0 +1,31 @@
+"""Two tasks' shared and distinct heads; all tasks by likeness, and how that predicts transfer."""
+
+from dataclasses import dataclass
+
+import site_interp as si
+from site_interp.cli import HeadOptions, run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(HeadOptions):
+    pair: tuple[str, str] | None = None
+    """The two tasks whose heads are set side by side. By default the first two."""
+
+
+def main(options: Options) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    search, seeds = options.search, options.seeds
+    pair = si.load_tasks(options.pair) if options.pair else tasks[:2]
+    if len(pair) != 2:
+        raise si.OptionError("A comparison needs two different tasks.")
+    heads = si.studies.compare_tasks(run, pair[0], pair[1], search, seeds=seeds)
+    similarity = si.studies.task_similarity(run, tasks)
+    sections = [
+        si.viz.compare_tasks(heads, si.studies.task_overlap(run, tasks, search, seeds=seeds)),
+        si.viz.task_similarity(similarity, si.studies.predicts_transfer(similarity)),
+    ]
+    return options.publish(sections, run.failures)
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)

@@ -1,0 +1,15 @@
+"""Accuracy against the number of heads injected, and with the short list ablated."""
+
+import site_interp as si
+from site_interp.cli import HeadOptions, run_script
+
+
+def main(options: HeadOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    curves = si.studies.faithfulness(run, tasks, options.search)
+    ablated = si.studies.necessity(run, tasks, options.search)
+    return options.publish([si.viz.faithfulness(curves, ablated)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(HeadOptions, main, __doc__)

@@ -1,0 +1,15 @@
+"""Each task's short list of heads, and the path of sparse fits behind it."""
+
+import site_interp as si
+from site_interp.cli import HeadOptions, run_script
+
+
+def main(options: HeadOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    path = si.studies.sparse_path(run, tasks, options.search)
+    scores = si.studies.sparse_heads(run, tasks, options.search)
+    return options.publish([si.viz.sparse_heads(scores, path)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(HeadOptions, main, __doc__)

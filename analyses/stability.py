@@ -1,0 +1,16 @@
+"""How often each head is chosen across seeds, and α on shuffled labels."""
+
+import site_interp as si
+from site_interp.cli import HeadOptions, run_script
+
+
+def main(options: HeadOptions) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    times = si.studies.stability(run, tasks, options.search, seeds=options.seeds)
+    overlap = si.studies.seed_overlap(run, tasks, options.search, seeds=options.seeds)
+    nulls = si.studies.null_alphas(run, tasks)
+    return options.publish([si.viz.stability(times, overlap, nulls)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(HeadOptions, main, __doc__)

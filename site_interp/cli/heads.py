@@ -1,0 +1,51 @@
+"""The command that prints each task's short list of heads."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+import site_interp as si
+from site_interp.cli.options import RunOptions, exit_status
+from site_interp.data.recipe import HeadSearch
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads(RunOptions):
+    """Print the smallest set of heads that keeps a share of the dense fit's validation accuracy."""
+
+    tasks: Positional[tuple[str, ...]]
+    """Names, files, folders or groups."""
+    search: HeadSearch = dataclasses.field(default_factory=HeadSearch)
+
+    def execute(self) -> int:
+        tasks, run = si.load_tasks(self.tasks), self.open_run()
+        path = si.studies.sparse_path(run, tasks, self.search)
+        plain = run.score([si.studies.Trial(task, split="valid", exact=False) for task in tasks])
+        for task, unaided in zip(tasks, plain["accuracy"], strict=True):
+            rows = path[path["task"] == task.name]
+            if rows["chosen"].any():
+                self._print(rows.iloc[0], rows[rows["chosen"]].iloc[0], unaided)
+        return exit_status(run.failures)
+
+    def _print(self, dense: "pd.Series", own: "pd.Series", unaided: float) -> None:
+        print(
+            f"{own['task']}: {own['heads']} of {dense['heads']} heads, at λ = {own['sparsity']:g}\n"
+            f"  {own['names'] or '(none)'}\n"
+            f"  validation {own['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}); "
+            f"test {own['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {own['n']}"
+        )
+        share = f"{self.search.keep:.0%} of the dense fit's validation accuracy"
+        if not own["keeps"]:
+            cure = "This is the most accurate one. Try lower --sparsities, or a lower --keep."
+            print(
+                f"warning: {own['task']}: no set on the path keeps {share}. {cure}", file=sys.stderr
+            )
+        elif unaided >= self.search.keep * dense["valid_accuracy"]:
+            cause = f"the model keeps {share} with no injection at all ({unaided:.1%})"
+            print(f"warning: {own['task']}: {cause}, so the list says little.", file=sys.stderr)

@@ -1,0 +1,20 @@
+"""Head roles in Jupyter. It needs the `notebook` extra.
+
+run, tasks = si.studies.open_run("runs")
+si.explorer.Explorer(run, tasks)
+"""
+
+from site_interp.errors import SiteError
+
+try:
+    import anywidget  # noqa: F401  (plotly's FigureWidget is one)
+    import ipywidgets  # noqa: F401
+except ImportError as error:
+    raise SiteError(
+        "The explorer needs the `notebook` extra (pip install ipywidgets anywidget). Without it, "
+        "viz.head_card(studies.head_card(...)) draws a head's card."
+    ) from error
+
+from site_interp.explorer.widget import Explorer
+
+__all__ = ["Explorer"]
