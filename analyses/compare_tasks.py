@@ -15,7 +15,7 @@ class Options(HeadOptions):
 def main(options: Options) -> int:
     tasks, run = options.load_tasks(), options.open_run()
     search, seeds = options.search, options.seeds
-    pair = si.load_tasks(options.pair) if options.pair else tasks[:2]
+    pair = si.load_tasks(options.pair, **options.read_options()) if options.pair else tasks[:2]
     if len(pair) != 2:
         raise si.OptionError("A comparison needs two different tasks.")
     heads = si.studies.compare_tasks(run, pair[0], pair[1], search, seeds=seeds)

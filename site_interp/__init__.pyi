@@ -12,10 +12,12 @@ from .data.task import Task as Task
 from .data.templates import Template as Template
 from .engine.capture import capture_heads as capture_heads
 from .engine.capture import task_embedding as task_embedding
+from .engine.checking import Check as Check
+from .engine.checking import check as check
 from .engine.evaluation import Evaluation as Evaluation
 from .engine.evaluation import evaluate as evaluate
-from .engine.evaluation import generate as generate
 from .engine.evaluation import transfer_matrix as transfer_matrix
+from .engine.generation import generate as generate
 from .engine.loading import load_model as load_model
 from .engine.optimize import Optimized as Optimized
 from .engine.optimize import optimize_hooks as optimize_hooks
@@ -28,6 +30,7 @@ from .errors import OptionError as OptionError
 from .errors import SiteError as SiteError
 from .errors import StorageError as StorageError
 from .errors import TaskError as TaskError
+from .errors import TaskWarning as TaskWarning
 from .interventions.attachment import attach as attach
 from .interventions.hooks import capture_hook as capture_hook
 from .interventions.hooks import capture_hooks as capture_hooks

@@ -10,6 +10,10 @@ def card(title: str, facts: Mapping[str, object], body: str = "") -> str:
     return f"<div><b>{html.escape(title)}</b><br>{html.escape(line)}{body}</div>"
 
 
+def preformatted(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
         texts = (html.escape(f"{cell}"[:200] + "…" * (len(f"{cell}") > 200)) for cell in cells)

@@ -44,6 +44,10 @@ class FitError(SiteError):
         self.results = list(results)
 
 
+class TaskWarning(UserWarning):
+    """Something about a task's data, or its answers, that makes a result doubtful."""
+
+
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old content or the new, and never a part."""
+"""Writing files safely: whole or not at all, and never over an input."""
 
 import hashlib
 import json
@@ -42,6 +42,35 @@ def require_writable(folder: PathLike) -> None:
         tempfile.TemporaryFile(dir=to_path(folder)).close()
     except OSError as error:
         raise StorageError(f"Cannot write in the folder {folder}: {error.strerror}.") from error
+
+
+def require_writable_file(path: PathLike) -> None:
+    """Try that `path` can be written, and leave it as it is."""
+    path = to_path(path)
+    try:
+        if path.exists():
+            if not os.access(path, os.W_OK) or path.is_dir():
+                raise StorageError(f"Cannot write {path}: it is a folder, or is read-only.")
+            return
+        require_writable(path.parent)
+        path.touch()
+        path.resolve().unlink()
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def same_file(first: PathLike, second: PathLike) -> bool:
+    """Whether both exist and are one file or folder, by whatever links."""
+    try:
+        return to_path(first).samefile(to_path(second))
+    except OSError:
+        return False
+
+
+def inert(value: object) -> object:
+    """Text that a spreadsheet would run as a formula gets a leading `'`."""
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value
 
 
 def digest(*parts: object) -> str:

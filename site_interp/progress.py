@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 
-def progress_bar(label: str, total: int, show: bool, unit: str = "it") -> Any:
+def progress_bar(label: str, total: int | None, show: bool, unit: str = "it") -> Any:
     """A tqdm bar that clears itself, and that updates seldom when it goes to a log file."""
     from tqdm.auto import tqdm
 

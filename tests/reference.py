@@ -95,11 +95,23 @@ class Reference:
         target = self.first_token(x, self.answer(x, y))
         return -self.logits(self.query(x), embedding, alpha).log_softmax(-1)[target]
 
+    def answer_loss(self, example, embedding, alpha, ending=""):
+        """The summed loss of the answer's tokens, and of those of `ending`."""
+        x, y = example
+        length = self.tokens(self.query(x)).shape[1]
+        tokens = self.tokens(self.query(x) + self.answer(x, y) + ending)
+        with self.injected(embedding, alpha, length - 1):
+            logits = self.model(input_ids=tokens, use_cache=False).logits[0, length - 1 : -1]
+        losses = torch.nn.functional.cross_entropy(
+            logits.float(), tokens[0, length:], reduction="sum"
+        )
+        return losses.cpu()
+
     def validation_loss(self, examples, embedding, alpha):
         with torch.no_grad():
             return sum(self.loss(e, embedding, alpha).item() for e in examples) / len(examples)
 
-    def train(self, batches, lr=0.2, sparsity=0.0):
+    def train(self, batches, lr=0.2, sparsity=0.0, loss_of=None):
         """α after each step, from step 0. A batch is a list of (example, embedding)."""
         logits = torch.zeros(len(self.projections), self.heads, requires_grad=True)
         adam = torch.optim.Adam([logits], lr=lr)
@@ -107,7 +119,9 @@ class Reference:
         for batch in batches:
             adam.zero_grad()
             alpha = logits.sigmoid()
-            loss = sum(self.loss(example, t, alpha) for example, t in batch) / len(batch)
+            loss = sum((loss_of or self.loss)(example, t, alpha) for example, t in batch) / len(
+                batch
+            )
             (loss + sparsity * alpha.sum()).backward()
             adam.step()
             alphas.append(logits.detach().sigmoid())

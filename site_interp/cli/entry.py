@@ -1,5 +1,6 @@
 """Parsing a command line, and turning what goes wrong into one line and an exit status."""
 
+import io
 import os
 import sys
 import warnings
@@ -8,16 +9,17 @@ from typing import Any, NoReturn, TypeVar
 
 import tyro
 
-from site_interp.cli import commands, heads, study
+from site_interp.cli import answers, commands, heads, study
 from site_interp.errors import SiteError
 
 T = TypeVar("T")
 _COMMANDS: dict[str, Any] = {
     "demo": study.Demo,
     "tasks": commands.Tasks,
+    "check": commands.Check,
     "fit": commands.Fit,
-    "evaluate": commands.Evaluate,
-    "generate": commands.Generate,
+    "evaluate": answers.Evaluate,
+    "generate": answers.Generate,
     "heads": heads.Heads,
     "study": study.Study,
 }
@@ -47,6 +49,8 @@ def run_script(options: type[T], script: Callable[[T], int], description: str | 
 def _guarded(action: Callable[[], int]) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has α
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

@@ -24,7 +24,7 @@ class Heads(RunOptions):
     search: HeadSearch = dataclasses.field(default_factory=HeadSearch)
 
     def execute(self) -> int:
-        tasks, run = si.load_tasks(self.tasks), self.open_run()
+        tasks, run = si.load_tasks(self.tasks, **self.read_options()), self.open_run()
         path = si.studies.sparse_path(run, tasks, self.search)
         plain = run.score([si.studies.Trial(task, split="valid", exact=False) for task in tasks])
         for task, unaided in zip(tasks, plain["accuracy"], strict=True):

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
+from site_interp.data.reading.options import ReadOptions
 from site_interp.data.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, HeadSearch, Recipe
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
-from site_interp.errors import require_count
-from site_interp.files import require_writable
+from site_interp.errors import OptionError, require_count
+from site_interp.files import require_writable, require_writable_file, same_file, to_path
 
 if TYPE_CHECKING:
     from site_interp.studies.run import Run
@@ -41,16 +42,39 @@ class EngineOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitOptions(EngineOptions):
+class TaskOptions:
+    case_sensitive: bool | None = None
+    """Whether case counts. By default it does if most answers differ from inputs only by case."""
+    reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+
+    def read_options(self) -> dict[str, Any]:
+        return {"case_sensitive": self.case_sensitive, **vars(self.reading)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(TaskOptions):
     model: str = DEFAULT_MODEL
     """A Hugging Face name or a folder."""
     seed: int = 0
     """Decides the prompts, the training examples and the demonstrations."""
     template: str = "1"
     """One of the paper's, 1 to 5, or your own, such as 'In: {x}\\nOut: {y}\\n'."""
+    instruction: str = ""
+    """Text before every prompt."""
+    chat: bool = False
+    """Write prompts in the model's chat template."""
     bos: bool | None = None
     """Start prompts with BOS. By default, as the checkpoint's tokenizer does."""
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
+
+    def full_template(self) -> Template:
+        pair, instruction = to_template(unescaped(self.template)).pair, unescaped(self.instruction)
+        return Template(pair, bos=self.bos, instruction=instruction, chat=self.chat)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(PromptOptions, EngineOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +92,7 @@ class RunOptions(FitOptions):
             seed=self.seed,
             limit=self.limit,
             recipe=self.recipe,
-            template=parse_template(self.template, self.bos),
+            template=self.full_template(),
             device=self.device,
             dtype=self.dtype,
             **self.engine() | options,
@@ -91,10 +115,10 @@ class StudyOptions(RunOptions):
     """Of the figures."""
 
     def load_tasks(self) -> list[Task]:
-        return si.load_tasks(self.tasks)
+        return si.load_tasks(self.tasks, **self.read_options())
 
     def open_run(self, model: str | None = None, **options: Any) -> "Run":
-        require_writable(self.out)
+        self._check_out()
         own = {"demo_sets": self.demo_sets, "shared_steps": self.shared_steps}
         return super().open_run(model, **own | options)
 
@@ -103,6 +127,20 @@ class StudyOptions(RunOptions):
         written = si.viz.save(sections, self.out, formats=self.formats)
         print(f"Wrote {len(written)} files to {self.out}")
         return exit_status(failures)
+
+    def _check_out(self) -> None:
+        """Results are written under their own names, so a task's file must not lie among them."""
+        require_writable(self.out)
+        written = (".csv", ".md", ".tex", ".html", ".png", ".svg", ".pdf")
+        there = [path for path in to_path(self.out).iterdir() if path.suffix.lower() in written]
+        for path in there:
+            if any(same_file(path, source) for source in self.tasks):
+                raise OptionError(
+                    f"--out holds the task {path}, which a result could overwrite. Give --out a "
+                    "folder of its own."
+                )
+            if path.is_dir():
+                require_writable_file(path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,10 +167,9 @@ class CompareOptions(StudyOptions):
         return list(dict.fromkeys((self.model, *self.compare)))
 
 
-def parse_template(text: str, bos: bool | None) -> Template:
+def unescaped(text: str) -> str:
     """On a command line, `\\n` and `\\t` stand for a line break and a tab."""
-    pattern = text.replace("\\n", "\n").replace("\\t", "\t")
-    return dataclasses.replace(to_template(pattern), bos=bos)
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 def exit_status(failures: dict[str, str]) -> int:

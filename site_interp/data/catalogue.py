@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from site_interp.data.readers import read_task
+from site_interp.data.reading.files import read_task
 from site_interp.data.task import SPLITS, Task
 from site_interp.errors import TaskError
 

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from site_interp.data import builtin, catalogue
-from site_interp.data.readers import read_task
+from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.files import read_task
+from site_interp.data.reading.objects import read_object
+from site_interp.data.reading.options import ReadOptions
+from site_interp.data.reading.splits import to_task
 from site_interp.data.task import Task, by_name
-from site_interp.errors import TaskError
+from site_interp.errors import OptionError, TaskError
 from site_interp.files import PathLike
 
 if TYPE_CHECKING:
@@ -22,15 +26,26 @@ def load_task(
     *,
     name: str | None = None,
     case_sensitive: bool | None = None,
+    **reading: Any,
 ) -> Task:
-    """A task from a name in `list_tasks()`, a JSON file, a folder of splits or Python pairs.
+    """A task from a name in `list_tasks()`, a file, a folder of splits or a Python object.
 
         load_task("antonym")
-        load_task("my_task.json")
+        load_task("my_task.csv", input_column="English", output_column="French")
         load_task([("hot", "cold"), ...], name="opposites")
+
+    A file is CSV, TSV, JSON, JSON Lines or xlsx. An object is a list of pairs or of dicts, a
+    DataFrame or a Hugging Face dataset. `reading` takes input_column, output_column, split_column,
+    header, delimiter, encoding and sheet; an error names the one that is needed.
 
     A known name wins over a file or folder of that name; write `./antonym` for the latter.
     """
+    known = [field.name for field in dataclasses.fields(ReadOptions)]
+    if unknown := [option for option in reading if option not in known]:
+        raise OptionError(
+            f"Unknown option {unknown[0]!r}. A file's options are {', '.join(known)}."
+        )
+    options = ReadOptions(**reading)
     if isinstance(source, Task):
         task = source
     elif isinstance(source, str) and source in builtin.ENTRIES:
@@ -38,16 +53,21 @@ def load_task(
     elif isinstance(source, str) and source in catalogue.entries():
         task = catalogue.load(source)
     elif isinstance(source, str | os.PathLike):
-        task = read_task(_existing(source), name)
+        task = read_task(_existing(source), name, options)
     else:
-        task = Task.from_pairs(source, name=name or "task")
+        task = to_task(read_object(source, Wanted(options), name or "task"), name or "task")
     changes: dict[str, Any] = {"name": name, "case_sensitive": case_sensitive}
-    changes = {key: value for key, value in changes.items() if value is not None}
+    changes = {
+        key: value for key, value in changes.items() if value not in (None, getattr(task, key))
+    }
     return dataclasses.replace(task, **changes) if changes else task
 
 
-def load_tasks(sources: str | Iterable[PathLike | Task]) -> list[Task]:
-    """Several tasks. The names `paper`, `six`, `twelve` and `builtin` each stand for a group."""
+def load_tasks(sources: PathLike | Iterable[PathLike | Task], **options: Any) -> list[Task]:
+    """Several tasks, with the options of `load_task`.
+
+    The names `paper`, `six`, `twelve` and `builtin` each stand for a group.
+    """
     groups: dict[str, Iterable[str]] = {
         "paper": catalogue.entries(),
         "six": catalogue.SIX_SHORT,
@@ -55,9 +75,9 @@ def load_tasks(sources: str | Iterable[PathLike | Task]) -> list[Task]:
         "builtin": builtin.ENTRIES,
     }
     members: list[PathLike | Task] = []
-    for source in [sources] if isinstance(sources, str) else sources:
+    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         members += groups.get(source, [source]) if isinstance(source, str) else [source]
-    return list(by_name(map(load_task, dict.fromkeys(members))).values())
+    return list(by_name(load_task(member, **options) for member in dict.fromkeys(members)).values())
 
 
 def list_tasks() -> "pd.DataFrame":

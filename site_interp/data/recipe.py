@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
+from typing import Any, Literal
 
 from site_interp.errors import OptionError, require_count
 
@@ -31,14 +32,25 @@ class Recipe:
     """Steps between checkpoints."""
     n_valid: int = 100
     """Validation examples that choose the checkpoint."""
+    loss: Literal["first_token", "answer", "line"] = "first_token"
+    """Train on the answer's first token, on all its tokens, or on those and the end of its line."""
 
     def __post_init__(self) -> None:
+        if self.loss not in ("first_token", "answer", "line"):
+            raise OptionError(f"loss must be first_token, answer or line, not {self.loss!r}.")
         for name in ("n_prompts", "batch_size", "checkpoint_every", "n_valid", "n_shots", "steps"):
             require_count(name, getattr(self, name), 0 if name in ("n_shots", "steps") else 1)
             vars(self)[name] = int(getattr(self, name))
         if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
             raise OptionError(f"lr must be a positive number, not {self.lr!r}.")
         vars(self)["lr"] = float(self.lr)
+
+
+def to_recipe(options: dict[str, Any]) -> Recipe:
+    known = [field.name for field in fields(Recipe)]
+    if unknown := [name for name in options if name not in known]:
+        raise OptionError(f"Unknown option {unknown[0]!r}. A recipe has {', '.join(known)}.")
+    return Recipe(**options)
 
 
 @dataclass(frozen=True, kw_only=True)

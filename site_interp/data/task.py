@@ -56,9 +56,9 @@ class Task:
             for split, rows in zip(SPLITS, (train, valid, test), strict=True)
         }
         if case_sensitive is None:
-            pairs = [(x.strip(), y.strip()) for rows in splits.values() for x, y in rows]
+            pairs = ((x.strip(), y.strip()) for rows in splits.values() for x, y in rows)
             recased = sum(x != y and x.casefold() == y.casefold() for x, y in pairs)
-            case_sensitive = 2 * recased > len(pairs)
+            case_sensitive = 2 * recased > sum(map(len, splits.values()))
         vars(self).update(
             splits,
             name=name,
@@ -72,8 +72,8 @@ class Task:
     def from_pairs(cls, pairs: Iterable[Any], *, name: str = "task", **options: Any) -> "Task":
         """Split pairs 70/9/21 as the paper does. Other options are those of `Task`."""
         examples = to_examples(pairs, name)
-        held_out, train = _hold_out(examples)
-        valid, test = _hold_out(held_out)
+        held_out, train = hold_out(examples)
+        valid, test = hold_out(held_out)
         if not (train and valid and test):
             raise TaskError(
                 f"{name} has {len(examples)} examples; three splits need at least 4, "
@@ -132,6 +132,9 @@ def to_examples(rows: Iterable[Any], source: str) -> tuple[Example, ...]:
     """Read (input, output) pairs or {"input", "output"} records; errors count rows from 1."""
     examples = []
     for number, row in enumerate(rows, start=1):
+        if type(row) is Example and _is_plain(*row):
+            examples.append(row)
+            continue
         where = f"{source}, example {number}"
         if isinstance(row, Mapping):
             if "input" not in row or "output" not in row:
@@ -139,14 +142,20 @@ def to_examples(rows: Iterable[Any], source: str) -> tuple[Example, ...]:
             row = (row["input"], row["output"])
         if not isinstance(row, tuple | list) or len(row) != 2:
             raise TaskError(f"{where} is not an (input, output) pair: {row!r:.60}.")
-        example = Example(_text(row[0], where, "input"), _text(row[1], where, "output"))
+        example = Example(as_text(row[0], where, "input"), as_text(row[1], where, "output"))
         if not example.output.strip():
             raise TaskError(f"{where} has an empty answer.")
         examples.append(example)
     return tuple(examples)
 
 
-def _text(value: object, where: str, field: str) -> str:
+def _is_plain(x: object, y: object) -> bool:
+    """A quick way to pass most examples."""
+    return type(x) is str and type(y) is str and x.isascii() and y.isascii() and bool(y.strip())
+
+
+def as_text(value: object, where: str, field: str) -> str:
+    """A number or a boolean as Python writes it. Anything else but text is refused."""
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, Number) and value == value:
@@ -157,13 +166,15 @@ def _text(value: object, where: str, field: str) -> str:
         value.encode()
     except UnicodeEncodeError:
         raise TaskError(f"{where}: the {field} holds half of a surrogate pair.") from None
-    return value
+    return str(value)
 
 
-def _hold_out(examples: tuple[Example, ...]) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
+def hold_out(
+    examples: tuple[Example, ...], part: int = 3, whole: int = 10
+) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
     """The paper's split: a fixed permutation's first 30%, rounded up, and the rest."""
     import numpy as np
 
-    shuffled = tuple(examples[i] for i in np.random.RandomState(32).permutation(len(examples)))
-    cut = -(-3 * len(examples) // 10)
+    order = np.random.RandomState(32).permutation(len(examples)).tolist()
+    shuffled, cut = tuple(examples[i] for i in order), -(-part * len(examples) // whole)
     return shuffled[:cut], shuffled[cut:]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.data.scoring import line_ended
 from site_interp.engine.layout import Path
 from site_interp.engine.state import hooked
 from site_interp.engine.stepping import Logits, step
@@ -24,6 +25,10 @@ class Row:
     path: Path
     tokens: list[int] = field(default_factory=list)
     text: str = ""
+
+
+def line_is_complete(row: Row) -> bool:
+    return line_ended(row.text)
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.data.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
-from site_interp.data.scoring import Scorer, answer_of, line_ended, require_metric
+from site_interp.data.recipe import TOKEN_BUDGET
+from site_interp.data.scoring import Scorer, answer_of, require_metric
 from site_interp.data.task import Task, by_name
-from site_interp.data.templates import Template, TemplateLike, to_template
-from site_interp.engine.decoding import Decoder, Row
+from site_interp.data.templates import TemplateLike
+from site_interp.engine.decoding import Decoder, Row, line_is_complete
 from site_interp.engine.exam import Exam
 from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter, Tokens
-from site_interp.engine.variants import Variants, of_injections, of_intervention
-from site_interp.errors import OptionError, require_count
+from site_interp.engine.tokens import Prompter
+from site_interp.engine.variants import Variants, of_injections, of_intervention, template_of
+from site_interp.errors import OptionError
 from site_interp.interventions.injection import Injection, check_models
 from site_interp.interventions.protocol import Intervention
 from site_interp.progress import progress_bar
@@ -61,7 +61,7 @@ def evaluate(
     seed: int = 0,
     split: str = "test",
     template: TemplateLike | None = None,
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
     allow_other_model: bool = False,
     token_budget: int = TOKEN_BUDGET,
     progress: bool = True,
@@ -73,12 +73,13 @@ def evaluate(
 
     Each item draws its own `n_shots` training demonstrations from `seed`; with `demo_sets` the
     items share that many sets, which is much cheaper. `template` defaults to the injection's.
+    `max_new_tokens` defaults to 20, or to what the longest answer of a task of your own needs.
     """
     with running(model, token_budget):
         variants = of_intervention(model, injection, allow_other_model)
         exam = Exam(
             task=task,
-            template=_template(injection, template),
+            template=template_of(injection, template),
             split=split,
             limit=limit,
             n_shots=n_shots,
@@ -88,7 +89,7 @@ def evaluate(
         )
         scorers = exam.scorers()
         answers = [""] * len(scorers)
-        for item, row in _sit(model, exam, variants, _line_ended, token_budget, progress):
+        for item, row in _sit(model, exam, variants, line_is_complete, token_budget, progress):
             answers[item] = answer_of(row.text)
     examples = pd.DataFrame(
         [
@@ -102,39 +103,6 @@ def evaluate(
     return Evaluation(task.name, *scores, len(examples), n_shots, shared, examples)
 
 
-def generate(
-    model: TransformerBridge,
-    inputs: Iterable[str],
-    injection: Intervention | None = None,
-    *,
-    max_new_tokens: int = MAX_NEW_TOKENS,
-    template: TemplateLike | None = None,
-    allow_other_model: bool = False,
-    token_budget: int = TOKEN_BUDGET,
-    progress: bool = True,
-) -> list[str]:
-    """The greedy answer to each input: the first non-empty line after its zero-shot prompt.
-
-    generate(model, ["hot", "tall"], injection)
-    """
-    require_count("max_new_tokens", max_new_tokens)
-    texts = list(inputs)
-    if isinstance(inputs, str) or not all(isinstance(text, str) for text in texts):
-        raise OptionError("inputs must be a list of strings.")
-    answers = [""] * len(texts)
-    with running(model, token_budget):
-        variants = of_intervention(model, injection, allow_other_model)
-        prompter = Prompter(model, _template(injection, template))
-
-        def prompt(item: int) -> Tokens:
-            return prompter.encode(prompter.text(texts[item]), f"Input {item + 1}", max_new_tokens)
-
-        decoder = Decoder(model, prompter, variants, _line_ended, max_new_tokens, token_budget)
-        for item, row in _decode_all(decoder, prompt, len(texts), "Generating", progress):
-            answers[item] = answer_of(row.text)
-    return answers
-
-
 def transfer_matrix(
     model: TransformerBridge,
     tasks: Iterable[Task],
@@ -142,7 +110,7 @@ def transfer_matrix(
     *,
     limit: int | None = None,
     metric: str = "accuracy",
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
     allow_other_model: bool = False,
     token_budget: int = TOKEN_BUDGET,
     progress: bool = True,
@@ -215,30 +183,13 @@ def _sit(
     progress: bool,
 ) -> Iterator[tuple[int, Row]]:
     prompter = Prompter(model, exam.template)
-    decoder = Decoder(model, prompter, variants, enough, exam.max_new_tokens, token_budget)
-    count = len(exam.task.items(exam.split, exam.limit))
-    label = f"Evaluating {exam.task.name}"
-    return _decode_all(decoder, lambda item: exam.prompt(prompter, item), count, label, progress)
-
-
-def _decode_all(
-    decoder: Decoder, prompt: Callable[[int], Tokens], count: int, label: str, progress: bool
-) -> Iterator[tuple[int, Row]]:
+    limit, count = exam.token_limit(prompter), len(exam.task.items(exam.split, exam.limit))
+    decoder = Decoder(model, prompter, variants, enough, limit, token_budget)
     for item in range(_CHUNK, count):
-        prompt(item)  # an overflow anywhere should stop the job before it starts
-    with progress_bar(label, count, progress, "item") as bar:
+        exam.prompt(prompter, item, limit)  # an overflow anywhere should stop the job at its start
+    with progress_bar(f"Evaluating {exam.task.name}", count, progress, "item") as bar:
         for start in range(0, count, _CHUNK):
-            prompts = {item: prompt(item) for item in range(start, min(start + _CHUNK, count))}
-            for rows in decoder.decode(prompts):
+            items = range(start, min(start + _CHUNK, count))
+            for rows in decoder.decode({i: exam.prompt(prompter, i, limit) for i in items}):
                 yield from ((row.prompt, row) for row in rows)
-                bar.update(len(rows) // decoder.variants.count)
-
-
-def _line_ended(row: Row) -> bool:
-    return line_ended(row.text)
-
-
-def _template(intervention: Intervention | None, given: TemplateLike | None) -> Template:
-    if given is not None:
-        return to_template(given)
-    return Template() if intervention is None else to_template(intervention.template)
+                bar.update(len(rows) // variants.count)

@@ -53,8 +53,17 @@ class Layout:
     visible: Bool[np.ndarray, "lane width key"]
 
 
-def plan(paths: Sequence[Path], limits: Limits, width: int | None = None) -> Iterator[Layout]:
-    """Passes over tokens that are listed after their ancestors. A given `width` is kept."""
+def plan(
+    paths: Sequence[Path],
+    limits: Limits,
+    width: int | None = None,
+    runs: Sequence[int] | None = None,
+) -> Iterator[Layout]:
+    """Passes over tokens that are listed after their ancestors. A given `width` is kept.
+
+    `runs` holds the lengths of the runs of tokens that must each stay within one pass.
+    """
+    ends = np.arange(0, len(paths) + 1, width or 1) if runs is None else np.cumsum([0, *runs])
     depth = np.array([len(path) for path in paths], dtype=np.int64)
     # Keys that each token adds to a lane that holds the token before it.
     added = depth - np.array([0, *map(shared_length, paths, paths[1:])])
@@ -69,23 +78,24 @@ def plan(paths: Sequence[Path], limits: Limits, width: int | None = None) -> Ite
         lanes, keys = lane_keys(start, stop, wide)
         return lanes * (keys * (wide + _KEY_COST) + wide * _TOKEN_COST)
 
-    def cut(start: int, stop: int) -> Iterator[Layout]:
-        count, unit = stop - start, width or 1
+    def cut(first: int, last: int) -> Iterator[Layout]:
+        start, stop = int(ends[first]), int(ends[last])
+        count, whole = stop - start, last - first == 1
         parts = _ceil(count, limits.tokens)
-        if parts == 1 or count <= unit:
+        if parts == 1 or whole:
             even = sorted({_ceil(count, _ceil(count, 2**power)) for power in range(10)})
             wide = width or min(even, key=lambda wide: cost(start, stop, wide))
             lanes, keys = lane_keys(start, stop, wide)
             fits = lanes * keys <= limits.keys and lanes * keys * wide <= limits.scores
-            if fits or count <= unit:
+            if fits or whole:
                 yield _lay_out(paths, start, stop, wide)
                 return
-        size = unit * _ceil(count // unit, max(parts, 2))
-        for begin in range(start, stop, size):
-            yield from cut(begin, min(begin + size, stop))
+        size = _ceil(last - first, max(parts, 2))
+        for begin in range(first, last, size):
+            yield from cut(begin, min(begin + size, last))
 
     if paths:
-        yield from cut(0, len(paths))
+        yield from cut(0, len(ends) - 1)
 
 
 def shared_length(first: Path, second: Path) -> int:

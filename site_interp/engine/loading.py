@@ -2,14 +2,17 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from site_interp.engine.tokens import remember_tokenizer
+from site_interp.engine.state import require_bridge
+from site_interp.engine.tokens import Vocabulary, remember_tokenizer
 from site_interp.errors import ModelError, OptionError
 from site_interp.files import PathLike
 
@@ -35,18 +38,39 @@ def load_model(
     """
     source = os.path.expanduser(name)
     place, precision = _device(device), to_dtype(dtype)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            module = AutoModelForCausalLM.from_pretrained(
-                source, dtype=precision, attn_implementation="eager"
-            )
+    with _loading(source), torch.random.fork_rng(devices=[]):
+        module = AutoModelForCausalLM.from_pretrained(
+            source, dtype=precision, attn_implementation="eager"
+        )
         tokenizer = AutoTokenizer.from_pretrained(source)
+    return to_bridge(module.to(place), tokenizer)
+
+
+def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
+    """What a `Prompter` needs: of a name or folder, all but the weights. A bridge has it."""
+    if isinstance(model, Vocabulary):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        require_bridge(model)
+        return model
+    source = os.path.expanduser(model)
+    with _loading(source):
+        config, tokenizer = (
+            AutoConfig.from_pretrained(source),
+            AutoTokenizer.from_pretrained(source),
+        )
+    return Vocabulary.of(tokenizer, tokenizer, config, config)
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub, safetensors and transformers each raise their own kinds
         raise ModelError(
             f"Cannot load the model {source!r}: {_first_line(error)} Give a Hugging Face name, or "
             "a folder with a causal language model and its tokenizer."
         ) from error
-    return to_bridge(module.to(place), tokenizer)
 
 
 def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:

@@ -9,7 +9,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.exam import Exam
 from site_interp.engine.state import hooked, input_device
-from site_interp.engine.stepping import cross_entropy, first_token_losses
+from site_interp.engine.stepping import cross_entropy, target_losses
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import PrefixTree, batches
@@ -24,7 +24,7 @@ def first_token_table(
     """Each item's loss under each injection."""
     with running(model, token_budget):
         variants = of_injections(model, injections)
-        return _finite(first_token_losses(model, *_items(model, exam), variants, token_budget).T)
+        return _finite(target_losses(model, *_items(model, exam), variants, token_budget).T)
 
 
 def first_token_gradients(
@@ -40,9 +40,8 @@ def first_token_gradients(
                 prefixes = tree.prefill([prompts[i][:-1] for i in indices])
                 rows = [i for i in indices for _ in range(count)]
                 paths = [prefix for prefix in prefixes for _ in range(count)]
-                wanted = torch.tensor([targets[i] for i in rows])
-                _, passes = tree.extend(paths, [prompts[i][-1] for i in rows], gradients=True)
-                for one in passes:
+                wanted = torch.tensor([targets[i][0] for i in rows])
+                for one in tree.chains(paths, [prompts[i][-1:] for i in rows]):
                     cells = one.layout.cells
                     with torch.enable_grad(), hooked(model, variants.hooks(cells % count, cells)):
                         losses = cross_entropy(one.logits(), wanted[one.layout.span])
@@ -51,10 +50,10 @@ def first_token_gradients(
         return _finite(alphas.grad.cpu() / len(prompts))
 
 
-def _items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[int]]:
+def _items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[Tokens]]:
     prompter, examples = Prompter(model, exam.template), exam.task.items(exam.split, exam.limit)
     prompts = [exam.prompt(prompter, item) for item in range(len(examples))]
-    return prompts, [prompter.answer_tokens(example)[0] for example in examples]
+    return prompts, [prompter.answer_tokens(example)[:1] for example in examples]
 
 
 def _finite(values: Tensor) -> Tensor:

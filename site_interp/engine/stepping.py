@@ -39,27 +39,35 @@ def step(
     return longer, run()
 
 
-def first_token_losses(
+def target_losses(
     model: TransformerBridge,
     prompts: Sequence[Tokens],
-    targets: Sequence[int],
+    targets: Sequence[Tokens],
     variants: Variants,
     token_budget: int,
 ) -> Float[Tensor, "prompt variant"]:
-    """The cross-entropy of each prompt's target under every variant."""
-    count = variants.count
-    losses = torch.empty(len(prompts), count)
-    for indices, size in batches([prompt[:-1] for prompt in prompts], token_budget, count):
+    """The summed cross-entropy of each prompt's target tokens, under every variant.
+
+    Variants act on the last prompt token alone.
+    """
+    count, longest = variants.count, max(map(len, targets))
+    losses = torch.zeros(len(prompts) * count)
+    for indices, size in batches([p[:-1] for p in prompts], token_budget, count * longest):
         with PrefixTree(model, size, token_budget) as tree:
             prefixes = tree.prefill([prompts[i][:-1] for i in indices])
-            rows = np.repeat(indices, count)
+            rows = [(i, variant) for i in indices for variant in range(count)]
             paths = [prefix for prefix in prefixes for _ in range(count)]
-            last = [prompts[i][-1] for i in rows]
-            wanted = torch.tensor([targets[i] for i in rows])
-            _, passes = step(tree, paths, last, variants, list(range(count)) * len(indices))
-            found = [cross_entropy(logits, wanted[span]).cpu() for span, logits in passes]
-            losses[indices] = torch.cat(found).view(-1, count)
-    return losses
+            for place in range(longest):
+                live = [n for n, (i, _) in enumerate(rows) if place < len(targets[i])]
+                rows, paths = [rows[n] for n in live], [paths[n] for n in live]
+                given = [targets[i][place - 1] if place else prompts[i][-1] for i, _ in rows]
+                wanted = torch.tensor([targets[i][place] for i, _ in rows])
+                cells = torch.tensor([i * count + variant for i, variant in rows])
+                chosen = [variant for _, variant in rows]
+                paths, passes = step(tree, paths, given, None if place else variants, chosen)
+                for span, logits in passes:
+                    losses[cells[span]] += cross_entropy(logits, wanted[span]).cpu()
+    return losses.view(-1, count)
 
 
 def cross_entropy(logits: Logits, targets: Tensor) -> Float[Tensor, " row"]:

@@ -3,8 +3,11 @@
 A bridge's tokenizer always adds BOS and `to_tokens` truncates, so neither is used as it stands.
 """
 
+import copy
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformer_lens.model_bridge import TransformerBridge
@@ -18,35 +21,57 @@ Tokens = tuple[int, ...]
 _REMEMBERED = "_site_interp_tokenizer"
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """All of a model that prompts depend on."""
+
+    tokenizer: Any
+    leading: Tokens
+    """The special tokens that the checkpoint puts before a text."""
+    context: int
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, original: Any, config: Any, generation: Any) -> "Vocabulary":
+        """`original` is the tokenizer as it was before TransformerLens changed it."""
+        ends = getattr(generation, "eos_token_id", None)
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+        return cls(tokenizer, _leading_tokens(original), context, frozenset(ends) - {None})
+
+
 def remember_tokenizer(model: TransformerBridge, tokenizer: Any) -> None:
     """Keep the tokenizer as it was before TransformerLens changed it."""
-    vars(model)[_REMEMBERED] = (tokenizer, _leading_tokens(tokenizer))
+    vars(model)[_REMEMBERED] = (tokenizer, tokenizer)
 
 
 class Prompter:
     """Writes and tokenizes one template's prompts for one model."""
 
-    def __init__(self, model: TransformerBridge, template: Template) -> None:
-        self.template = template
-        self.tokenizer, self.leading = _tokenizer_of(model)
+    def __init__(self, model: TransformerBridge | Vocabulary, template: Template) -> None:
+        own = model if isinstance(model, Vocabulary) else _vocabulary_of(model)
+        self.template, self.tokenizer, self.end_tokens = template, own.tokenizer, own.end_tokens
+        self.context = own.context or sys.maxsize
+        self.leading = () if template.chat else own.leading  # a chat template writes its own
         if template.bos is not None:
             if template.bos and self.tokenizer.bos_token_id is None:
                 raise OptionError("bos=True, but this tokenizer has no BOS token.")
             self.leading = (self.tokenizer.bos_token_id,) if template.bos else ()
-        module = model.original_model
-        config = module.config.get_text_config()
-        self.context: int = getattr(config, "max_position_embeddings", None) or model.cfg.n_ctx
-        ends = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
-        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
-        self.end_tokens = frozenset(ends) - {None}
         self._written: dict[str, str] = {}
+        if template.chat and self._plain(self.text("a"))[:1] == self.leading:
+            self.leading = ()
 
     def text(self, query: str, demonstrations: Iterable[Example] = ()) -> str:
-        return self.template.prompt(query, demonstrations, written=self.written)
+        return self.template.prompt(
+            query, demonstrations, written=self.written, tokenizer=self.tokenizer
+        )
+
+    def tokens(self, prompt: str) -> Tokens:
+        return self.leading + self._plain(prompt)
 
     def encode(self, prompt: str, label: str, new_tokens: int = 1) -> Tokens:
         """A prompt's tokens, if the context has room for them and for `new_tokens` of answer."""
-        tokens = self.leading + self._plain(prompt)
+        tokens = self.tokens(prompt)
         if not tokens:
             raise OptionError(f"{label} is empty.")
         if len(tokens) + new_tokens - 1 > self.context:
@@ -57,6 +82,10 @@ class Prompter:
             )
         return tokens
 
+    def pieces(self, tokens: Iterable[int]) -> list[str]:
+        """Each token's own text."""
+        return [self.tokenizer.decode([t], clean_up_tokenization_spaces=False) for t in tokens]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -66,7 +95,7 @@ class Prompter:
         """An answer after the template's space, unless that space would be a token by itself."""
         if answer not in self._written:
             spaced = self.template.gap + answer.strip()
-            first = self._continuation(self.template.query("a"), spaced)[:1]
+            first = self._continuation(self.text("a"), spaced)[:1]
             self._written[answer] = (
                 spaced if self.tokenizer.decode(first).strip() else answer.strip()
             )
@@ -74,7 +103,16 @@ class Prompter:
 
     def answer_tokens(self, example: Example) -> Tokens:
         """The tokens that should follow the example's zero-shot prompt."""
-        return self._continuation(self.template.query(example.input), self.written(example.output))
+        return self._continuation(self.text(example.input), self.written(example.output))
+
+    def targets(self, example: Example, loss: str) -> Tokens:
+        """The tokens that a loss reads. A line ends as it does in a demonstration."""
+        answer = self.answer_tokens(example)
+        if loss != "line":
+            return answer if loss == "answer" else answer[:1]
+        shown, written = self.text("a", [Example("a", "<y>")]), self.written(example.output)
+        after = shown.rpartition("<y>")[2].lstrip(" ")
+        return answer + self._continuation(self.text(example.input) + written, after)[:1]
 
     def _continuation(self, prompt: str, answer: str) -> Tokens:
         """The tokens of prompt + answer beyond the prompt's.
@@ -93,8 +131,7 @@ class Prompter:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _tokenizer_of(model: TransformerBridge) -> tuple[Any, Tokens]:
-    """The tokenizer, and the special tokens that the checkpoint puts before a text."""
+def _vocabulary_of(model: TransformerBridge) -> Vocabulary:
     if _REMEMBERED not in vars(model):
         tokenizer = model.tokenizer
         if tokenizer is None:
@@ -108,8 +145,15 @@ def _tokenizer_of(model: TransformerBridge) -> tuple[Any, Tokens]:
                 "so the bridge decides. Template(..., bos=) overrides that.",
                 stacklevel=2,
             )
-        vars(model)[_REMEMBERED] = (tokenizer, _leading_tokens(original))
-    return vars(model)[_REMEMBERED]
+        if not tokenizer.chat_template and original.chat_template:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = original.chat_template
+        vars(model)[_REMEMBERED] = (tokenizer, original)
+    module, (tokenizer, original) = model.original_model, vars(model)[_REMEMBERED]
+    own = Vocabulary.of(
+        tokenizer, original, module.config, getattr(module, "generation_config", None)
+    )
+    return own if own.context else replace(own, context=model.cfg.n_ctx)
 
 
 def _leading_tokens(tokenizer: Any) -> Tokens:

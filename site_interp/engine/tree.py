@@ -91,7 +91,6 @@ class PrefixTree:
         tokens: Sequence[int],
         *,
         width: int | None = None,
-        gradients: bool = False,
     ) -> tuple[list[Path], Iterator["Pass"]]:
         """One token after each path: the longer paths, and the passes that compute them.
 
@@ -99,7 +98,16 @@ class PrefixTree:
         """
         slots = self._allocate(tokens)
         longer = [np.concatenate([path, slots[i : i + 1]]) for i, path in enumerate(paths)]
-        return longer, self._passes(longer, width, gradients)
+        return longer, self._passes(longer, width)
+
+    def chains(self, paths: Sequence[Path], chains: Sequence[Tokens]) -> Iterator["Pass"]:
+        """Several tokens after each path, in passes for gradients: no chain is cut across two."""
+        grown = []
+        for path, chain in zip(paths, chains, strict=True):
+            whole = np.concatenate([path, self._allocate(chain)])
+            grown += [whole[: end + 1] for end in range(len(path), len(whole))]
+        layouts = plan(grown, Limits.of(self.token_budget, True), runs=list(map(len, chains)))
+        return (Pass(self, layout) for layout in layouts)
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -116,10 +124,8 @@ class PrefixTree:
         self.used += len(tokens)
         return slots
 
-    def _passes(
-        self, paths: list[Path], width: int | None, gradients: bool = False
-    ) -> Iterator["Pass"]:
-        limits = Limits.of(self.token_budget, gradients)
+    def _passes(self, paths: list[Path], width: int | None) -> Iterator["Pass"]:
+        limits = Limits.of(self.token_budget)
         return (Pass(self, layout) for layout in plan(paths, limits, width))
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.state import input_device
 from site_interp.errors import OptionError
 from site_interp.interventions.hooks import per_token_hooks
@@ -49,6 +50,12 @@ def of_injections(model: TransformerBridge, injections: Sequence[Injection | Non
     if not any(injections):
         return Variants(len(injections), lambda cells, newest: [])
     return gated(*stacked(injections, input_device(model)))
+
+
+def template_of(intervention: Intervention | None, given: TemplateLike | None) -> Template:
+    if given is not None:
+        return to_template(given)
+    return Template() if intervention is None else to_template(intervention.template)
 
 
 def of_intervention(

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from site_interp.data.heads import HeadCard, head_name, parse_head
 from site_interp.data.task import Task, by_name
-from site_interp.engine.evaluation import generate
+from site_interp.engine.generation import generate
 from site_interp.errors import SiteError, TaskError
 from site_interp.interventions.injection import Injection
 from site_interp.studies.heads.cards import head_card

@@ -4,14 +4,17 @@ A step takes each problem's next zero-shot examples and runs all their last toke
 with its own problem's α and its own task's embedding. The earlier tokens do not depend on α: they
 are computed ahead, for as many steps as the token budget holds. Validation waits until the end,
 where all the checkpoints are variants on each validation prompt.
+
+Where the loss reads the whole answer, its tokens follow the last prompt token in the same pass,
+uninjected, and the gradient reaches α through that token's keys and values.
 """
 
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float, Int
@@ -25,7 +28,7 @@ from site_interp.data.templates import Template
 from site_interp.engine.few_rows import split_products
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks
 from site_interp.engine.state import input_device
-from site_interp.engine.stepping import cross_entropy, first_token_losses
+from site_interp.engine.stepping import cross_entropy, target_losses
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, tree_size
 from site_interp.engine.variants import gated
@@ -33,10 +36,12 @@ from site_interp.interventions.hooks import per_token_hooks
 from site_interp.interventions.protocol import Hook
 from site_interp.progress import progress_bar
 
+T = TypeVar("T")
+
 
 class Item(NamedTuple):
     prompt: Tokens
-    target: int
+    targets: Tokens
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,8 @@ class Problem:
         def item(task: Task, split: str, index: int) -> Item:
             example = task.items(split)[index]
             label = f"{task.name}, {split} example {index + 1},"
-            prompt = prompter.encode(prompter.text(example.input), label)
-            return Item(prompt, prompter.answer_tokens(example)[0])
+            targets = prompter.targets(example, recipe.loss)
+            return Item(prompter.encode(prompter.text(example.input), label, len(targets)), targets)
 
         stream = training_draws([len(task.items("train")) for task in tasks], seed)
         draws = list(itertools.islice(stream, recipe.steps * recipe.batch_size))
@@ -84,12 +89,14 @@ class _Row(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One pass of a step, with the problem, embedding and target of each of the step's rows."""
+    """One pass of a step, with the problem, embedding and target of each of the step's tokens."""
 
     one: Pass
-    problems: Int[Tensor, " row"]
-    embeddings: Int[Tensor, " row"]
-    targets: Int[Tensor, " row"]
+    problems: Int[Tensor, " token"]
+    embeddings: Int[Tensor, " token"]
+    targets: Int[Tensor, " token"]
+    injected: Int[Tensor, " token"]
+    """1 for a prompt's last token, and 0 for a token of its answer."""
 
 
 def fit_gates(
@@ -120,6 +127,7 @@ def fit_gates(
     def hooks(params: Params, part: _Part) -> list[Hook]:
         cells = torch.from_numpy(part.one.layout.cells).to(device)
         alpha = params["logits"].sigmoid()[part.problems[cells]]
+        alpha = alpha * part.injected[cells][..., None, None]
         return per_token_hooks(embeddings, part.embeddings[cells], alpha)
 
     def loss(model: TransformerBridge, part: _Part) -> Float[Tensor, " problem"]:
@@ -142,7 +150,7 @@ def fit_gates(
                 which = [embedding for _, embedding in pairs for _ in checkpoints]
                 variants = gated(embeddings, which, torch.cat([alphas[:, n] for n, _ in pairs]))
                 prompts, targets = zip(*items, strict=True)
-                losses = first_token_losses(model, prompts, targets, variants, token_budget)
+                losses = target_losses(model, prompts, targets, variants, token_budget)
                 for (n, _), means in zip(pairs, losses.mean(0).view(len(pairs), -1), strict=True):
                     scores[:, n] += means / len(problems[n].validation)
                 bar.update()
@@ -172,7 +180,7 @@ def _steps(
     """Each step as its passes. A step too large for the budget goes through several trees."""
     start = 0
     while start < len(schedule):
-        stop = start + _how_many_fit(schedule[start:], token_budget)
+        stop = start + _how_many_fit(schedule[start:], _size, token_budget)
         if _size(schedule[start:stop]) <= token_budget:
             yield from _window(model, schedule[start:stop], token_budget)
         else:
@@ -182,7 +190,7 @@ def _steps(
 
 def _oversized(model: TransformerBridge, rows: list[_Row], token_budget: int) -> Iterator[_Part]:
     while rows:
-        count = _how_many_fit([[row] for row in rows], token_budget, one_step=True)
+        count = _how_many_fit(rows, lambda some: _size([some]), token_budget)
         for parts in _window(model, [rows[:count]], token_budget):
             yield from parts
         rows = rows[count:]
@@ -197,24 +205,25 @@ def _window(
         paths = dict(zip(prefixes, tree.prefill(prefixes), strict=True))
         for rows in steps:
             rows = sorted(rows, key=lambda row: row.item.prompt)
-            prompts = [row.item.prompt for row in rows]
-            table = [(row.problem, row.embedding, row.item.target) for row in rows]
+            items = [row.item for row in rows]
+            table = [
+                (row.problem, row.embedding, target, int(place == 0))
+                for row in rows
+                for place, target in enumerate(row.item.targets)
+            ]
             columns = torch.tensor(table, device=tree.device).unbind(1)
             with tree.scratch():
-                _, passes = tree.extend(
-                    [paths[p[:-1]] for p in prompts], [p[-1] for p in prompts], gradients=True
-                )
+                chains = [item.prompt[-1:] + item.targets[:-1] for item in items]
+                passes = tree.chains([paths[item.prompt[:-1]] for item in items], chains)
                 yield (_Part(one, *columns) for one in passes)
 
 
 def _size(steps: list[list[_Row]]) -> int:
-    return tree_size(row.item.prompt[:-1] for rows in steps for row in rows) + max(map(len, steps))
+    stepped = max(sum(len(row.item.targets) for row in rows) for rows in steps)
+    return tree_size(row.item.prompt[:-1] for rows in steps for row in rows) + stepped
 
 
-def _how_many_fit(steps: list[list[_Row]], token_budget: int, one_step: bool = False) -> int:
-    """The most steps, and at least one, whose prefixes fit the budget together."""
-
-    def size(count: int) -> int:
-        return _size(steps[:count]) + (count - 1 if one_step else 0)
-
-    return max(1, bisect.bisect_right(range(1, len(steps) + 1), token_budget, key=size))
+def _how_many_fit(items: list[T], size: Callable[[list[T]], int], token_budget: int) -> int:
+    """The most items from the start, and at least one, that fit the budget together."""
+    counts = range(1, len(items) + 1)
+    return max(1, bisect.bisect_right(counts, token_budget, key=lambda n: size(items[:n])))

@@ -15,11 +15,13 @@ from typing import Any, TypeVar
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe, to_recipe
 from site_interp.data.task import Task, by_name, require_task
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.capture import mean_heads
+from site_interp.engine.checking import warn_about
 from site_interp.engine.optimize import Optimized
+from site_interp.engine.state import require_bridge
 from site_interp.engine.support import running
 from site_interp.errors import FitError, NonFiniteError, OptionError, require_count
 from site_interp.interventions.identity import ModelIdentity, require_shape
@@ -68,9 +70,12 @@ def fit(
         injection = fit(model, load_task("antonym"), seed=0)
 
     `recipe` takes the fields of `Recipe`: n_prompts=50, n_shots=10, steps=400, lr=0.2,
-    batch_size=1, checkpoint_every=50 and n_valid=100. `sparsity` λ adds λ·Σα to the loss.
+    batch_size=1, checkpoint_every=50, n_valid=100 and loss="first_token". `sparsity` λ adds λ·Σα to
+    the loss. What `check` finds in the task comes first, as warnings.
     """
     spec = FitSpec(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
+    require_bridge(model)
+    warn_about(model, [task], to_template(template), seed, to_recipe(recipe))
     try:
         return fit_all(model, [spec], token_budget=token_budget, progress=progress, **recipe)[0]
     except FitError as error:
@@ -83,12 +88,20 @@ def fit_many(
     *,
     seed: int = 0,
     sparsity: float = 0.0,
-    **options: Any,
+    template: TemplateLike = 1,
+    token_budget: int = TOKEN_BUDGET,
+    progress: bool = True,
+    **recipe: Any,
 ) -> dict[str, Injection]:
     """Fit each task its own injection, in lockstep. The options are those of `fit`."""
     named = by_name(tasks)
-    specs = [FitSpec(task, seed=seed, sparsity=sparsity) for task in named.values()]
-    return dict(zip(named, fit_all(model, specs, **options), strict=True))
+    specs = [
+        FitSpec(task, seed=seed, sparsity=sparsity, template=template) for task in named.values()
+    ]
+    require_bridge(model)
+    warn_about(model, named.values(), to_template(template), seed, to_recipe(recipe))
+    fitted = fit_all(model, specs, token_budget=token_budget, progress=progress, **recipe)
+    return dict(zip(named, fitted, strict=True))
 
 
 def fit_all(
@@ -107,7 +120,7 @@ def fit_all(
     Every prompt is checked before any work starts. If some fits turn non-finite, the others are
     finished, and a `FitError` carries them.
     """
-    settings, listed = _recipe(recipe), list(specs)
+    settings, listed = to_recipe(recipe), list(specs)
     if not all(isinstance(spec, FitSpec) for spec in listed):
         raise OptionError("fit_all takes a list of FitSpec; for a list of tasks, use fit_many.")
     templates = [to_template(template if s.template is None else s.template) for s in listed]
@@ -162,7 +175,7 @@ def fit_shared(
     the tasks' means. `steps` defaults to 1000. `embeddings`, by task name, saves computing them.
     """
     named, own = by_name(tasks), to_template(template)
-    settings = _recipe({"steps": SHARED_STEPS, **recipe})
+    settings = to_recipe({"steps": SHARED_STEPS, **recipe})
     specs = [
         FitSpec(task, seed=seed, sparsity=sparsity, embedding=(embeddings or {}).get(name))
         for name, task in named.items()
@@ -185,13 +198,6 @@ def lockstep_groups(items: Sequence[T]) -> list[list[T]]:
     return [
         list(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)
     ]
-
-
-def _recipe(options: dict[str, Any]) -> Recipe:
-    known = [field.name for field in dataclasses.fields(Recipe)]
-    if unknown := [name for name in options if name not in known]:
-        raise OptionError(f"Unknown option {unknown[0]!r}. A recipe has {', '.join(known)}.")
-    return Recipe(**options)
 
 
 def _embeddings(

@@ -29,7 +29,7 @@ def ablations(
     recipe, listed = run.recipe, list(by_name(tasks).values())
     settings = [("shots", n, dataclasses.replace(recipe, n_shots=n), None) for n in shots]
     settings += [("prompts", m, dataclasses.replace(recipe, n_prompts=m), None) for m in prompts]
-    worded = {n: dataclasses.replace(to_template(n), bos=run.template.bos) for n in templates}
+    worded = {n: dataclasses.replace(run.template, pair=to_template(n).pair) for n in templates}
     changed = [*settings, *(("template", n, recipe, template) for n, template in worded.items())]
     if not changed:
         raise OptionError("There is nothing to ablate: shots, prompts and templates are all empty.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from site_interp.data.recipe import Recipe
+from site_interp.data.recipe import MAX_NEW_TOKENS, Recipe
 from site_interp.engine.exam import Exam
 from site_interp.interventions.injection import Injection
 from site_interp.interventions.tensor_file import tensor_digest
@@ -54,7 +54,7 @@ def _exam(exam: Exam) -> list[Any]:
     split = [] if exam.split == "test" else [exam.split]
     return [
         [task.name, task.fingerprint, task.case_sensitive, task.paper_scoring],
-        [count, exam.max_new_tokens, _settings(exam.template), *split],
+        [count, exam.max_new_tokens or MAX_NEW_TOKENS, _settings(exam.template), *split],
         [exam.n_shots, exam.demo_sets, exam.seed] if exam.n_shots else None,
     ]
 

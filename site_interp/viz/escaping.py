@@ -7,6 +7,8 @@ import unicodedata
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
+from site_interp.files import inert
+
 # What LaTeX can set with no font packages: ASCII, the usual accents, and Greek as mathematics.
 _PLAIN_LATEX = re.compile(
     "[ -~ßæÆøØœŒłŁ×–—α-ω]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]"
@@ -35,12 +37,7 @@ def _latex_character(character: str) -> str:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    """Without the index. Text that a spreadsheet would run as a formula gets a leading `'`."""
-
-    def inert(value: object) -> object:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if risky else value
-
+    """Without the index, and with no text that a spreadsheet would run."""
     safe = frame.map(inert).rename(columns=inert)
     return safe.to_csv(index=False, float_format="%.4f", lineterminator="\n")
 

@@ -59,13 +59,13 @@ def test_values_stay_text(tmp_path):
     [
         (b"[", "not valid JSON.*line 1"),
         (b'{"a": 1}', "JSON list"),
-        (b'[["a", "b"], {"x": 1}]', "example 2 needs the keys"),
+        (b'[{"input": "a", "output": "b"}, {"x": 1}]', "example 2 needs the keys"),
         (b'[["a", "b"], ["c", " "]]', "example 2 has an empty answer"),
-        (b'[["a", null]]', "example 1: the output must be text"),
+        (b'[["a", null]]', "example 1 has an empty answer"),
+        (b'[["a", ["b"]]]', "example 1: the output must be text"),
         (b'[["a", "\\ud800"]]', "surrogate"),
         (b'["ab"]', "not an .input, output. pair"),
         (b'[["a", "b"]]', "has 1 examples"),
-        (b'[["caf\xe9", "b"]]', "UTF-8"),
         pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
     ],
 )

@@ -52,16 +52,15 @@ def head_card(
     logits = direct_logits(model, layer, index, own.embedding[layer, index], run.token_budget)
     best = logits[: len(prompter.tokenizer)].topk(_PROMOTED)
 
-    def spelled(tokens: Sequence[int]) -> list[str]:
-        return [prompter.tokenizer.decode([token]) for token in tokens]
-
     return HeadCard(
         head_name(layer, index),
         task,
         shots,
         pd.DataFrame(alphas, columns=["task", "alpha"]),
-        pd.DataFrame({"position": range(len(prompt)), "token": spelled(prompt), "weight": weights}),
-        pd.DataFrame({"token": spelled(best.indices.tolist()), "logit": best.values}),
+        pd.DataFrame(
+            {"position": range(len(prompt)), "token": prompter.pieces(prompt), "weight": weights}
+        ),
+        pd.DataFrame({"token": prompter.pieces(best.indices.tolist()), "logit": best.values}),
         _removal(run, tasks, named[task], own, (layer, index)),
     )
 

@@ -1,0 +1,201 @@
+"""The commands that run a model with an injection file: `evaluate` and `generate`."""
+
+import csv
+import dataclasses
+import io
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TextIO, cast
+
+from tyro.conf import Positional
+
+import site_interp as si
+from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, TaskOptions, unescaped
+from site_interp.data.reading.inputs import read_inputs, stream_inputs
+from site_interp.data.reading.options import ReadOptions
+from site_interp.data.recipe import MAX_NEW_TOKENS
+from site_interp.data.templates import to_template
+from site_interp.errors import OptionError, StorageError, require_count
+from site_interp.files import inert, require_writable_file, same_file, to_path
+
+if TYPE_CHECKING:
+    from site_interp.interventions.injection import Injection
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Answering(EngineOptions):
+    injection: Path | None = None
+    """A file from `site-interp fit`. Without one, the model runs as it is."""
+    model: str | None = None
+    """A Hugging Face name or a folder. By default the injection's, or else SmolLM2-135M."""
+    gates: str = "soft"
+    """soft, hard, complement, or a number k for the top k heads."""
+    template: str | None = None
+    """By default the injection's, or else 1."""
+    instruction: str | None = None
+    """Text before every prompt. By default the injection's."""
+    chat: bool | None = None
+    """Write prompts in the model's chat template. By default as the injection has it."""
+    bos: bool | None = None
+    """Start prompts with BOS. By default as the injection, or else the tokenizer, has it."""
+    allow_other_model: bool = False
+    """Apply the injection to a model that it was not fitted on."""
+
+    def prepare(self) -> tuple[Any, "Injection | None", dict[str, Any]]:
+        """The model, the injection, and the options of `evaluate` and `generate`."""
+        if self.injection is None and self.gates != "soft":
+            raise OptionError("--gates needs --injection.")
+        injection = self._gated(si.Injection.load(self.injection)) if self.injection else None
+        given: dict[str, Any] = {
+            "pair": self.template and to_template(unescaped(self.template)).pair,
+            "instruction": self.instruction and unescaped(self.instruction),
+            "chat": self.chat,
+            "bos": self.bos,
+        }
+        template = dataclasses.replace(
+            injection.template if injection else si.Template(),
+            **{name: value for name, value in given.items() if value is not None},
+        )
+        fitted_on = injection.identity.name if injection and injection.identity else DEFAULT_MODEL
+        options = {"template": template, "allow_other_model": self.allow_other_model}
+        return self.load(self.model or fitted_on), injection, self.engine() | options
+
+    def _gated(self, injection: "Injection") -> "Injection":
+        if self.gates.isdecimal():
+            return injection.top(int(self.gates))
+        forms = {"soft": injection, "hard": injection.hard(), "complement": injection.complement()}
+        if self.gates not in forms:
+            raise OptionError(f"--gates is soft, hard, complement or a number, not {self.gates!r}.")
+        return forms[self.gates]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(_Answering, TaskOptions):
+    """Score an injection, or a baseline, on a task's test items."""
+
+    task: Positional[str]
+    """A name, a file or a folder of splits."""
+    limit: int | None = None
+    """Score only the first items."""
+    n_shots: int = 0
+    """Demonstrations in each prompt."""
+    demo_sets: int | None = None
+    """Share this many demonstration sets among the items, which is cheaper."""
+    seed: int = 0
+    """Decides the demonstrations."""
+    max_new_tokens: int | None = None
+    """The longest answer. By default 20, or more if the task's answers need it."""
+
+    def execute(self) -> int:
+        task = si.load_task(self.task, **self.read_options())
+        model, injection, options = self.prepare()
+        options |= {"n_shots": self.n_shots, "demo_sets": self.demo_sets, "seed": self.seed}
+        options |= {"limit": self.limit, "max_new_tokens": self.max_new_tokens}
+        result = si.evaluate(model, task, injection, **options)
+        setting = f"{self.n_shots}-shot"
+        if self.n_shots:
+            setting += (
+                f" ({self.demo_sets} shared sets)" if self.demo_sets else " (fresh for each item)"
+            )
+        if injection:
+            setting += f", gates {self.gates}"
+        print(
+            f"{task.name}, {setting}: accuracy {result.accuracy:.1%}, "
+            f"exact {result.exact_accuracy:.1%}, n = {result.n}"
+        )
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(_Answering):
+    """Answer inputs from the command line, a file or standard input, and write as it goes."""
+
+    inputs: Positional[tuple[str, ...]] = ()
+    """Inputs, without the template. Without any, they come from --input."""
+    input: Path | None = None
+    """A table with an input column, or a text file with an input a line. By default, or with -,
+    standard input."""
+    out: Path | None = None
+    """The file to write. By default standard output."""
+    format: Literal["text", "csv", "jsonl"] | None = None
+    """text is the answers alone. By default as --out is named, or else text for inputs on the
+    command line and csv for others."""
+    max_new_tokens: int = MAX_NEW_TOKENS
+    """The longest answer."""
+    reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+
+    def execute(self) -> int:
+        require_count("max_new_tokens", self.max_new_tokens)
+        arrivals, form = self._arrivals(), self._format()
+        self._check_out()
+        model, injection, options = self.prepare()
+        from site_interp.engine.generation import stream_answers
+
+        options["progress"] &= self.out is not None or not sys.stdout.isatty()
+        batches = stream_answers(model, arrivals, injection, self.max_new_tokens, **options)
+        batch = next(batches, None)  # first, so that a fault leaves an earlier output as it was
+        with self._opened() as file:
+            file.write("input,answer\n" if form == "csv" else "")
+            while batch is not None:
+                file.write(_written(batch, form))
+                file.flush()
+                batch = next(batches, None)
+        return 0
+
+    def _arrivals(self) -> Iterable[list[str]]:
+        if self.inputs and self.input:
+            raise OptionError("Give inputs on the command line or with --input, not both.")
+        if self.inputs:
+            return [list(self.inputs)]
+        if self.input and str(self.input) != "-":
+            return [read_inputs(to_path(self.input), self.reading)]
+        if not self.input and sys.stdin.isatty():
+            raise OptionError("Give one or more inputs, a file with --input, or a pipe.")
+        return stream_inputs(cast(io.BufferedIOBase, sys.stdin.buffer), self.reading)
+
+    def _format(self) -> str:
+        named = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "text"}
+        suffix = self.out.suffix.lower() if self.out else ""
+        if not self.format and suffix and suffix not in named:
+            raise OptionError(
+                f"--out must end in .csv, .jsonl or .txt, not {suffix}; or give --format."
+            )
+        return self.format or named.get(suffix, "text" if self.inputs else "csv")
+
+    def _check_out(self) -> None:
+        if self.out is None:
+            return
+        sources = [self.input, self.injection, None if self.inputs else "/dev/stdin"]
+        if self.model and to_path(self.model).is_dir():
+            sources += to_path(self.model).iterdir()
+        if any(same_file(self.out, source) for source in sources if source):
+            raise OptionError(f"--out {self.out} is an input of this command. Choose another.")
+        require_writable_file(self.out)
+
+    @contextmanager
+    def _opened(self) -> Iterator[TextIO]:
+        if self.out is None:
+            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+                sys.stdout.reconfigure(encoding="utf-8")
+            yield sys.stdout
+            return
+        try:
+            with to_path(self.out).open("w", encoding="utf-8", newline="") as file:
+                yield file
+        except OSError as error:
+            raise StorageError(f"Cannot write {self.out}: {error.strerror}.") from error
+
+
+def _written(batch: list[tuple[str, str]], form: str) -> str:
+    if form == "text":
+        return "".join(f"{answer}\n" for _, answer in batch)
+    if form == "jsonl":
+        return "".join(json.dumps({"input": x, "answer": y}) + "\n" for x, y in batch)
+    text = io.StringIO()
+    rows = ([inert(value) for value in row] for row in batch)
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,101 @@
+"""Which columns hold the inputs, the answers and the splits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from site_interp.data.reading.options import ReadOptions, option
+from site_interp.errors import TaskError
+
+_PAIRS = [
+    ("input", "output"),
+    ("question", "answer"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("source", "target"),
+    ("text", "label"),
+]
+_INPUTS, _OUTPUTS = (set(names) for names in zip(*_PAIRS, strict=True))
+
+
+def plain(name: object) -> str:
+    """A name without its letter case and stray spaces."""
+    return " ".join(str(name).replace("\u200b", "").split()).casefold()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a reader is after: inputs alone, or answers and splits too."""
+
+    options: ReadOptions
+    answers: bool = True
+
+    def is_header(self, names: Sequence[object]) -> bool:
+        return all(self._candidates(names))
+
+    def places(self, names: Sequence[object], where: str) -> list[int]:
+        """Of the input column, the answer column, and the split column if there is one."""
+        found = self._candidates(names)
+        if not all(found):
+            raise self.not_found(names, where)
+        known = list(map(plain, names))
+        if self.answers and max(map(len, found)) > 1:
+            pairs = [
+                [[i], [j]] for i in found[0] for j in found[1] if (known[i], known[j]) in _PAIRS
+            ]
+            found = pairs[0] if len(pairs) == 1 else found
+        for role, places in zip(("input", "output"), found, strict=False):
+            if len(places) > 1:
+                twins = len({str(names[i]) for i in places}) == 1
+                cure = "Rename all but one" if twins else f"Give {option(role + '_column')}"
+                rivals = _listed([names[i] for i in places])
+                raise TaskError(
+                    f"{where} has several columns that could be the {role}: {rivals}. {cure}."
+                )
+        chosen = [places[0] for places in found]
+        if len(set(chosen)) < len(chosen):
+            raise TaskError(f"{where}: the input column and the output column are the same.")
+        given = self.options.split_column
+        split = [i for i in _named(names, given or "split") if i not in chosen and self.answers]
+        if given and self.answers and not split:
+            raise TaskError(f"{where} has no column {given!r}; it has {_listed(names)}.")
+        return chosen + split[:1]
+
+    def not_found(self, names: Sequence[object], where: str) -> TaskError:
+        given = [self.options.input_column, self.options.output_column][: 1 + self.answers]
+        if lacking := [name for name in given if name is not None and not _named(names, name)]:
+            return TaskError(f"{where} has no column {lacking[0]!r}; it has {_listed(names)}.")
+        if self.answers and len(names) == 1:
+            return TaskError(
+                f"{where} seems to have one column, {_listed(names)}, and a task needs two. If "
+                f"another character parts them, give {option('delimiter')}."
+            )
+        cure = option("input_column") + (f" and {option('output_column')}" if self.answers else "")
+        return TaskError(
+            f"{where}: the columns {_listed(names)} lack the usual names, such as input and "
+            f"output. Give {cure}, or {option('header')} if no row names the columns."
+        )
+
+    def _candidates(self, names: Sequence[object]) -> list[list[int]]:
+        given = [self.options.input_column, self.options.output_column][: 1 + self.answers]
+        usual = ({"1"}, {"2"}) if not self.options.header else (set(), set())
+        found = [
+            [i for i, name in enumerate(names) if plain(name) in known | more]
+            if own is None
+            else _named(names, own)
+            for own, known, more in zip(given, (_INPUTS, _OUTPUTS), usual, strict=False)
+        ]
+        if self.answers and given.count(None) == 1:
+            free = given.index(None)
+            rest = [i for i, name in enumerate(names) if plain(name) and i not in found[1 - free]]
+            found[free] = rest if len(rest) == 1 else [i for i in found[free] if i in rest]
+        return found
+
+
+def _named(names: Sequence[object], wanted: object) -> list[int]:
+    exact = [i for i, name in enumerate(names) if str(name) == str(wanted)]
+    return exact or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
+
+
+def _listed(names: Sequence[object]) -> str:
+    shown = [f"{str(name)[:40]!r}" for name in names if plain(name)]
+    return ", ".join(shown[:12]) + (" and more" if len(shown) > 12 else "") or "(none)"

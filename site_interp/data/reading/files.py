@@ -1,0 +1,74 @@
+"""Files and folders, each given to the reader of its kind."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.delimited import read_delimited
+from site_interp.data.reading.json_files import read_json
+from site_interp.data.reading.options import ReadOptions
+from site_interp.data.reading.splits import split_in, to_task
+from site_interp.data.reading.tables import Rows
+from site_interp.data.reading.text import decode, read_bytes
+from site_interp.data.task import Task
+from site_interp.errors import TaskError
+
+_JSON = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", *_JSON)
+_OTHERS = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as xlsx or CSV",
+    b"PAR1": "a Parquet file. Pass pandas.read_parquet(path), or save it as CSV",
+    b"\x1f\x8b": "compressed. Unpack it first",
+}
+
+
+def read_task(
+    path: Path, name: str | None = None, reading: ReadOptions | None = None, **options: Any
+) -> Task:
+    """A file, or a folder with a file for each split. Other options are those of `Task`."""
+    wanted = Wanted(reading or ReadOptions())
+    if path.is_dir():
+        return to_task(_read_folder(path, wanted), name or path.resolve().name, **options)
+    return to_task(read_table(read_bytes(path), path, wanted), name or path.stem, **options)
+
+
+def read_table(content: bytes, path: Path, wanted: Wanted) -> list[Rows]:
+    """By what the file holds, where that tells, and else by its suffix."""
+    where, suffix = str(path), path.suffix.lower()
+    for mark, what in _OTHERS.items():
+        if content.startswith(mark):
+            raise TaskError(f"{where} is {what}.")
+    if content.startswith(b"PK\x03\x04"):
+        from site_interp.data.reading.workbook import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(content, wanted, where)
+    text = decode(content, wanted.options.encoding, where)
+    if suffix in _JSON or (suffix not in TABLE_SUFFIXES and re.match(r'\s*[\[{]\s*[\[{"]', text)):
+        return read_json(text, wanted, where)
+    return [read_delimited(text, wanted, where, tabs_first=suffix in (".tsv", ".tab"))]
+
+
+def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
+    try:
+        listed = sorted(folder.iterdir())
+    except OSError as error:
+        raise TaskError(f"Cannot read {folder}: {error.strerror}.") from error
+    files: dict[str, Path] = {}
+    for path in listed:
+        split = None if path.name.startswith((".", "~$")) else split_in(path.stem)
+        if not split or path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
+            continue
+        if files.setdefault(split, path) != path:
+            both = f"{files[split].name} and {path.name}"
+            raise TaskError(f"The folder {folder} has two {split} files, {both}. Keep one.")
+    if "train" not in files:
+        raise TaskError(
+            f"The folder {folder} lacks a training file. A task's folder holds files named like "
+            "train.csv, valid.csv and test.csv."
+        )
+    for split, path in files.items():
+        yield from (
+            rows._replace(split=split) for rows in read_table(read_bytes(path), path, wanted)
+        )

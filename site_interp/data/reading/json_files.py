@@ -1,0 +1,90 @@
+"""JSON and JSON Lines. Numbers and booleans keep their spelling."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.objects import read_object
+from site_interp.data.reading.options import MAX_DEPTH, require_rows
+from site_interp.data.reading.tables import Rows, from_records
+from site_interp.errors import TaskError
+
+_NESTED = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
+
+
+class _Refused(Exception):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise _Refused(f"has the key {key!r} twice in one object")
+    return record
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=str
+)
+
+
+def read_json(text: str, wanted: Wanted, where: str) -> list[Rows]:
+    """One JSON value or, whatever the file is called, one a line."""
+    if not text or text.isspace():
+        raise TaskError(f"{where} is empty.")
+    start = len(text) - len(text.lstrip())
+    content, end = _parse(text, start, where, 0)
+    flat = isinstance(content, dict) and not any(
+        isinstance(v, list | dict) for v in content.values()
+    )
+    if text[end:].strip() or (flat and wanted.is_header(list(content))):
+        found = [from_records(_lines(text, where), wanted, where, "line")]
+    elif isinstance(content, list | dict):
+        found = read_object(content, wanted, where)
+    else:
+        raise TaskError(
+            f'{where} must hold a JSON list of {{"input": ..., "output": ...}} records.'
+        )
+    return [own._replace(rows=((n, _spelled(values)) for n, values in own.rows)) for own in found]
+
+
+def _lines(text: str, where: str) -> Iterator[tuple[int, Any]]:
+    require_rows(text.count("\n"), where)
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if line:
+            content, end = _parse(line, 0, where, number - 1)
+            if end < len(line):
+                raise TaskError(
+                    f"{where} is not valid JSON: line {number} goes on after its value."
+                )
+            yield number, content
+
+
+def _parse(text: str, start: int, where: str, lines_before: int) -> tuple[Any, int]:
+    try:
+        content, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        place = f"line {lines_before + error.lineno}, column {error.colno}"
+        raise TaskError(f"{where} is not valid JSON: {error.msg} at {place}.") from None
+    except (_Refused, RecursionError) as error:
+        raise TaskError(f"{where} {error if isinstance(error, _Refused) else _NESTED}.") from None
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+        _require_depth(content, where)
+    return content, end
+
+
+def _require_depth(content: Any, where: str) -> None:
+    level = [content] if isinstance(content, list | dict) else []
+    for _ in range(MAX_DEPTH):
+        require_rows(max(map(len, level), default=0), where)
+        inside = (own.values() if isinstance(own, dict) else own for own in level)
+        level = [value for values in inside for value in values if type(value) in (list, dict)]
+    if level:
+        raise TaskError(f"{where} {_NESTED}.")
+
+
+def _spelled(values: Any) -> list[Any]:
+    return [json.dumps(value) if isinstance(value, bool) else value for value in values]

@@ -1,0 +1,85 @@
+"""Python objects: lists, dicts, DataFrames and Hugging Face datasets."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.options import require_rows
+from site_interp.data.reading.splits import split_named
+from site_interp.data.reading.tables import Rows, from_records, is_blank
+from site_interp.errors import TaskError
+
+
+def read_object(source: Any, wanted: Wanted, where: str) -> list[Rows]:
+    pandas = sys.modules.get("pandas")  # without it there is no DataFrame, and it is slow to import
+    if pandas and isinstance(source, pandas.DataFrame):
+        require_rows(len(source), where)
+        places = wanted.places(list(source.columns), where)
+        columns = [source.iloc[:, place] for place in places]
+        return [_from_columns([c.astype(object).where(c.notna(), None) for c in columns], where)]
+    if hasattr(source, "features") and hasattr(source, "with_format"):
+        return [_from_dataset(source.with_format(None), wanted, where)]
+    if isinstance(source, Mapping):
+        return _from_mapping(source, wanted, where)
+    if not _is_collection(source):
+        raise TaskError(f"{where}: a {type(source).__name__} holds no examples.")
+    return [from_records(enumerate(source, start=1), wanted, where, "example")]
+
+
+def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list[Rows]:
+    """Splits by name, columns by name, or one list among other details."""
+    inner = {key: value for key, value in source.items() if _is_collection(value)}
+    if wanted.is_header(names := list(inner)):
+        columns = [inner[names[place]] for place in wanted.places(names, where)]
+        if all(isinstance(column, Mapping) for column in columns):  # as pandas writes JSON
+            columns = [[column.get(key) for key in columns[0]] for column in columns]
+        columns = [
+            list(column.values() if isinstance(column, Mapping) else column) for column in columns
+        ]
+        if len(set(map(len, columns))) > 1:
+            raise TaskError(f"{where}: the columns differ in length.")
+        return [_from_columns(columns, where)]
+    if splits := {key: split_named(key) for key in inner if split_named(key)}:
+        return [
+            rows._replace(split=split)
+            for key, split in splits.items()
+            for rows in read_object(inner[key], wanted, f"{where}, {key}")
+        ]
+    lists = [value for value in inner.values() if not isinstance(value, Mapping)]
+    if len(lists) == 1:
+        return read_object(lists[0], wanted, where)
+    raise TaskError(
+        f'{where} must hold a JSON list of {{"input": ..., "output": ...}} records, or such lists '
+        f"under train, valid and test. Its keys are {list(source)[:12]}."
+    )
+
+
+def _from_dataset(dataset: Any, wanted: Wanted, where: str) -> Rows:
+    """A class label is read as its name."""
+    if not dataset.features or not hasattr(dataset, "num_rows"):  # a stream
+        dataset, features = enumerate(dataset, start=1), dataset.features or {}
+        records = (
+            (n, {k: _label(features.get(k), v) for k, v in row.items()}) for n, row in dataset
+        )
+        return from_records(records, wanted, where, "example")
+    require_rows(dataset.num_rows, where)
+    names = [dataset.column_names[i] for i in wanted.places(dataset.column_names, where)]
+    values, features = dataset.select_columns(names).to_dict(), dataset.features
+    columns = [[_label(feature, v) for v in values[n]] for n in names for feature in [features[n]]]
+    return _from_columns(columns, where)
+
+
+def _label(feature: Any, value: Any) -> Any:
+    if not hasattr(feature, "int2str"):
+        return value
+    return None if value is None or value < 0 else feature.names[value]
+
+
+def _from_columns(columns: Sequence[Iterable[Any]], where: str) -> Rows:
+    rows = enumerate(zip(*columns, strict=True), start=1)
+    return Rows(where, "row", (row for row in rows if not all(map(is_blank, row[1]))))
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)

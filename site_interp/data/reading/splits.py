@@ -1,0 +1,67 @@
+"""From rows to a task's examples, in splits."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from site_interp.data.reading.columns import plain
+from site_interp.data.reading.tables import Rows, is_blank
+from site_interp.data.task import Example, Task, as_text, hold_out
+from site_interp.errors import TaskError
+
+_NAMES = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
+_NAMES |= dict.fromkeys(("valid", "validation", "val", "dev"), "valid")
+
+
+def split_named(name: object) -> str | None:
+    return _NAMES.get(plain(name))
+
+
+def split_in(title: str) -> str | None:
+    """The one split that a file's or a sheet's name speaks of."""
+    found = {_NAMES[word] for word in re.findall("[a-z]+", title.lower()) if word in _NAMES}
+    return found.pop() if len(found) == 1 else None
+
+
+def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
+    """Rows without splits are split 70/9/21. A split that is lacking is held out of train."""
+    splits: dict[str | None, list[Example]] = {}
+    for part in parts:
+        _collect(part, splits)
+    if None in splits and len(splits) > 1:
+        raise TaskError(f"{name}: some examples have a split, and some have none.")
+    if set(splits) <= {None, "train"}:
+        return Task.from_pairs(next(iter(splits.values()), ()), name=name, **options)
+    if "train" not in splits:
+        raise TaskError(
+            f"{name} has examples for {' and '.join(map(str, splits))}, and none for train."
+        )
+    found = {split: tuple(examples) for split, examples in splits.items()}
+    for split, share in (("valid", 9), ("test", 21)):
+        if split not in found:
+            found[split], found["train"] = hold_out(found["train"], share, share + 70)
+    return Task(name, found["train"], found["valid"], found["test"], **options)
+
+
+def _collect(part: Rows, splits: dict[str | None, list[Example]]) -> None:
+    empty = []
+    for number, values in part.rows:
+        x, y, split = values[0], values[1], part.split
+        if is_blank(y):
+            empty.append(number)
+            continue
+        if not (type(x) is type(y) is str and x.isascii() and y.isascii()):
+            where = f"{part.where}, {part.unit} {number}"
+            x, y = as_text("" if x is None else x, where, "input"), as_text(y, where, "output")
+        if len(values) > 2 and split is None and not (split := split_named(values[2])):
+            raise TaskError(
+                f"{part.where}, {part.unit} {number}: the split {values[2]!r:.40} is not train, "
+                "valid or test. Mend it, or rename the column if it holds no splits."
+            )
+        splits.setdefault(split, []).append(Example(x, y))
+    if len(empty) == 1:
+        raise TaskError(f"{part.where}, {part.unit} {empty[0]} has an empty answer.")
+    if empty:
+        more = f" and {len(empty) - 10:,} more" if len(empty) > 10 else ""
+        numbers = ", ".join(map(str, empty[:10])) + more
+        raise TaskError(f"{part.where}: there is an empty answer in {part.unit}s {numbers}.")

@@ -1,0 +1,134 @@
+"""The form that every reader gives: numbered rows of the wanted columns."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from site_interp.data.reading.columns import Wanted, plain
+from site_interp.data.reading.options import MAX_COLUMNS, option, require_rows
+from site_interp.errors import TaskError, TaskWarning
+
+TOP = 30  # non-empty rows among which a header is looked for
+Numbered = tuple[int, Sequence[Any]]
+
+
+class Rows(NamedTuple):
+    """Each row's number, and its input, answer and split as far as they are wanted and there."""
+
+    where: str
+    unit: str
+    """What the numbers count: rows, lines or examples."""
+    rows: Iterable[Numbered]
+    split: str | None = None
+    """The split that all of them belong to."""
+
+
+def from_grid(
+    grid: Iterator[Numbered],
+    wanted: Wanted,
+    where: str,
+    spell: Callable[[Any], str] | None = None,
+) -> Rows:
+    """From the non-empty rows of a spreadsheet.
+
+    Without `spell`, which gives a cell's text, cells are text that a delimiter has cut, and a row
+    with more of them than the header is refused: its text has been cut in the wrong place.
+    """
+    top = list(itertools.islice(grid, TOP))
+    start = require_header(top, wanted, where)
+    if wanted.options.header:
+        names, above, below = top[start][1], top[:start], top[start + 1 :]
+    else:
+        names, above, below = [str(i + 1) for i in range(len(top[0][1]))], [], top
+    if len(names) > MAX_COLUMNS:
+        raise TaskError(f"{where} has more than {MAX_COLUMNS:,} columns, which is the limit.")
+    places, width = wanted.places(names, where), len(names)
+    full = [cells for _, cells in above if all(i < len(cells) and plain(cells[i]) for i in places)]
+    if len(full) > (0 if wanted.answers else 2):  # a title fills one column, and not two
+        warnings.warn(
+            f"{where}: row {top[len(above)][0]} was taken as the header, and the rows above it "
+            f"were left out. If they are examples, give {option('header')}.",
+            TaskWarning,
+            stacklevel=2,
+        )
+    heading = [str(names[i]) for i in places] if wanted.options.header and wanted.answers else None
+
+    def rows() -> Iterator[Numbered]:
+        for number, cells in itertools.chain(below, grid):
+            if spell is None and len(cells) > width and "".join(cells[width:]).strip():
+                raise TaskError(
+                    f"{where}, row {number}, has {len(cells)} values for {width} columns. Put text "
+                    "that holds the delimiter in double quotes."
+                )
+            values = [cells[i] if i < len(cells) else "" for i in places]
+            values = list(map(spell, values)) if spell else values
+            if values == heading:
+                message = f"{where}, row {number}, repeats the header, and was kept as an example."
+                warnings.warn(message, TaskWarning, stacklevel=2)
+            yield number, values
+
+    return Rows(where, "row", rows())
+
+
+def require_header(top: Sequence[Numbered], wanted: Wanted, where: str) -> int:
+    """Its place among the top rows, if one is expected."""
+    if not top:
+        raise TaskError(f"{where} is empty.")
+    start = header_place(top, wanted) if wanted.options.header else 0
+    if start is None:
+        raise wanted.not_found(max((cells for _, cells in top[:4]), key=_filled), where)
+    return start
+
+
+def header_place(top: Sequence[Numbered], wanted: Wanted) -> int | None:
+    return next((i for i, (_, cells) in enumerate(top) if wanted.is_header(cells)), None)
+
+
+def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str, unit: str) -> Rows:
+    """From dicts or (input, output) pairs, or from texts where only inputs are wanted."""
+    layouts: dict[tuple[Any, ...], list[Any]] = {}
+    first: list[str] = []
+
+    def keys_of(record: Mapping[Any, Any], number: int) -> list[Any]:
+        """The first record decides the columns, and the others must have them too."""
+        names = list(record)
+        if not first:
+            first.extend(str(names[i]) for i in wanted.places(names, where))
+        spelled = {plain(name): name for name in names} | {str(name): name for name in names}
+        keys = [spelled.get(name, spelled.get(plain(name))) for name in first]
+        if None in keys:
+            raise TaskError(
+                f"{where}, {unit} {number} needs the keys {first}; it has {names[:12]}."
+            )
+        return keys
+
+    def rows() -> Iterator[Numbered]:
+        for count, (number, record) in enumerate(records, start=1):
+            require_rows(count, where)
+            if isinstance(record, dict | Mapping):
+                if not all(map(is_blank, record.values())):
+                    if (names := tuple(record)) not in layouts:
+                        layouts[names] = keys_of(record, number)
+                    yield number, [record[key] for key in layouts[names]]
+            elif isinstance(record, tuple | list) and len(record) == 2:
+                if not all(map(is_blank, record)):
+                    yield number, record
+            elif isinstance(record, str) and not wanted.answers:
+                yield number, [record]
+            else:
+                raise TaskError(
+                    f"{where}, {unit} {number} is not an (input, output) pair: {record!r:.60}."
+                )
+
+    return Rows(where, unit, rows())
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(bool(plain(cell)) for cell in cells)
