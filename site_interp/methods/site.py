@@ -29,7 +29,7 @@ from site_interp.interventions.injection import Embedding, Injection
 from site_interp.methods.embedding import embedding_prompts
 from site_interp.methods.gates import Problem, fit_gates
 
-GROUP_SIZE = 20  # the most fits in lockstep: more gains little, and a crash would lose more
+GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
 T = TypeVar("T")
 
 
