@@ -5,6 +5,7 @@ from . import viz as viz
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
+from .data.recipe import Baselines as Baselines
 from .data.recipe import HeadSearch as HeadSearch
 from .data.recipe import Recipe as Recipe
 from .data.task import Example as Example
@@ -32,16 +33,17 @@ from .errors import StorageError as StorageError
 from .errors import TaskError as TaskError
 from .errors import TaskWarning as TaskWarning
 from .interventions.attachment import attach as attach
+from .interventions.function_vector import FunctionVector as FunctionVector
 from .interventions.hooks import capture_hook as capture_hook
 from .interventions.hooks import capture_hooks as capture_hooks
 from .interventions.hooks import inject_hook as inject_hook
 from .interventions.hooks import injection_hooks as injection_hooks
 from .interventions.injection import Injection as Injection
 from .interventions.protocol import Intervention as Intervention
+from .methods.choice import fit as fit
+from .methods.choice import fit_many as fit_many
 from .methods.site import FitSpec as FitSpec
-from .methods.site import fit as fit
 from .methods.site import fit_all as fit_all
-from .methods.site import fit_many as fit_many
 from .methods.site import fit_shared as fit_shared
 from .studies.run import Run as Run
 

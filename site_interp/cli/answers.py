@@ -67,10 +67,14 @@ class _Answering(EngineOptions):
     def _gated(self, injection: "Injection") -> "Injection":
         if self.gates.isdecimal():
             return injection.top(int(self.gates))
-        forms = {"soft": injection, "hard": injection.hard(), "complement": injection.complement()}
+        forms = {
+            "soft": lambda: injection,
+            "hard": injection.hard,
+            "complement": injection.complement,
+        }
         if self.gates not in forms:
             raise OptionError(f"--gates is soft, hard, complement or a number, not {self.gates!r}.")
-        return forms[self.gates]
+        return forms[self.gates]()
 
 
 @dataclass(frozen=True, kw_only=True)

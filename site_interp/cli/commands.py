@@ -8,6 +8,7 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.options import FitOptions, PromptOptions
+from site_interp.data.recipe import Baselines, Method, Recipe, split_options
 from site_interp.errors import FitError, OptionError, StorageError
 from site_interp.files import require_writable, require_writable_file, to_path
 
@@ -18,7 +19,7 @@ class Tasks:
 
     def execute(self) -> int:
         for task in si.list_tasks().itertuples():
-            print(f"{task.name:<26}{task.origin:<9}{task.kind:<13}{task.description}")
+            print(f"{task.name:<27}{task.origin:<10}{task.kind:<13}{task.description}")
         return 0
 
 
@@ -39,36 +40,43 @@ class Check(PromptOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FitOptions):
-    """Fit SITE to tasks, and save each injection."""
+    """Fit SITE, a function vector or MTV to tasks, and save each injection."""
 
     tasks: Positional[tuple[str, ...]]
     """Names, files or folders of splits."""
     out: Path = Path()
     """A folder for TASK.safetensors; with one task, it may be a .safetensors file."""
+    method: Method = "site"
+    """fv and mtv take the options named after them, and save as TASK.METHOD.safetensors."""
     sparsity: float = 0.0
     """Adds this much of the sum of α to the loss."""
 
     def execute(self) -> int:
         tasks, template = si.load_tasks(self.tasks, **self.read_options()), self.full_template()
+        usual, given = vars(Recipe()) | vars(Baselines()), vars(self.recipe) | vars(self.baselines)
+        settings = split_options(self.method, {k: v for k, v in given.items() if v != usual[k]})
         paths = self._paths([task.name for task in tasks])
-        specs = [si.FitSpec(task, seed=self.seed, sparsity=self.sparsity) for task in tasks]
+        specs = [
+            si.FitSpec(task, seed=self.seed, sparsity=self.sparsity, template=template)
+            for task in tasks
+        ]
         from site_interp.engine.checking import warn_about
+        from site_interp.methods.choice import fit_by
         from site_interp.methods.site import lockstep_groups
 
         warn_about(self.model, tasks, template, self.seed, self.recipe)
         model, failure = self.load(self.model), None
-        options = {"template": template, **self.engine(), **vars(self.recipe)}
-        for group in lockstep_groups(list(zip(specs, paths, strict=True))):  # saved group by group
+        jobs = list(zip(specs, paths, strict=True))
+        for group in lockstep_groups(jobs) if self.method == "site" else [[job] for job in jobs]:
             try:
-                results = si.fit_all(model, [spec for spec, _ in group], **options)
+                chosen = [spec for spec, _ in group]
+                results = fit_by(model, chosen, self.method, *settings, **self.engine())
             except FitError as error:
                 results, failure = error.results, error
             for (spec, path), injection in zip(group, results, strict=True):
                 if isinstance(injection, si.Injection):
                     injection.save(path)
-                    step = injection.recipe["best_step"]
-                    loss = injection.history.set_index("step")["validation_loss"][step]
-                    print(f"{spec.task.name}: validation loss {loss:.3f} at step {step}; in {path}")
+                    print(f"{spec.task.name}: {_outcome(injection)}; in {path}")
         if failure:
             raise failure
         return 0
@@ -78,8 +86,9 @@ class Fit(FitOptions):
         if self.out.suffix == ".safetensors":
             paths = [to_path(self.out)] * len(names)
         else:
-            stems = [re.sub(r"[^\w-]", "_", name)[:60] for name in names]
-            paths = [to_path(self.out) / f"{stem}.safetensors" for stem in stems]
+            mark = "" if self.method == "site" else f".{self.method}"
+            stems = [re.sub(r"[^\w-]", "_", name)[:59] for name in names]
+            paths = [to_path(self.out) / f"{stem}{mark}.safetensors" for stem in stems]
         if len({str(path).casefold() for path in paths}) < len(paths):
             raise OptionError(
                 "Several tasks would be saved to one file. Give --out a folder, and tasks names "
@@ -96,3 +105,11 @@ class Fit(FitOptions):
                     f"Will not overwrite this: {error} Choose another --out."
                 ) from None
         return paths
+
+
+def _outcome(injection: "si.Injection") -> str:
+    if isinstance(injection, si.FunctionVector):
+        return f"{' '.join(injection.heads())}, added to block {injection.layer}"
+    step = injection.recipe["best_step"]
+    loss = injection.history.set_index("step")["validation_loss"][step]
+    return f"validation loss {loss:.3f} at step {step}"

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
 from site_interp.data.reading.options import ReadOptions
-from site_interp.data.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, HeadSearch, Recipe
+from site_interp.data.recipe import (
+    SEEDS,
+    SHARED_STEPS,
+    TOKEN_BUDGET,
+    Baselines,
+    HeadSearch,
+    Method,
+    Recipe,
+)
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
 from site_interp.errors import OptionError, require_count
@@ -74,7 +82,7 @@ class PromptOptions(TaskOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(PromptOptions, EngineOptions):
-    pass
+    baselines: Baselines = dataclasses.field(default_factory=Baselines)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +100,7 @@ class RunOptions(FitOptions):
             seed=self.seed,
             limit=self.limit,
             recipe=self.recipe,
+            baselines=self.baselines,
             template=self.full_template(),
             device=self.device,
             dtype=self.dtype,
@@ -109,6 +118,8 @@ class StudyOptions(RunOptions):
     """Where figures and tables go."""
     demo_sets: int | None = None
     """Share this many demonstration sets among the few-shot baseline's items, which is cheaper."""
+    method: tuple[Method, ...] = ("site",)
+    """Add fv or mtv to SITE in the main results. With fv, its effect is a faithfulness score."""
     shared_steps: int = SHARED_STEPS
     """Steps of the task-agnostic fit."""
     formats: tuple[Literal["html", "png", "svg", "pdf"], ...] = ("html", "png")

@@ -34,11 +34,16 @@ class Study(CompareOptions, HeadOptions):
 
         tasks, studies, viz = self.load_tasks(), si.studies, si.viz
         # The other models go first, so that a wrong name does not wait for the whole study.
-        others = [studies.across_models(map(self.open_run, [m]), tasks) for m in self.models()[1:]]
+        others = [
+            studies.across_models(map(self.open_run, [m]), tasks, self.method)
+            for m in self.models()[1:]
+        ]
         run = self.open_run()
         studies.prepare(run, tasks)
         hard = studies.hard_injection(run, tasks)
-        main = pd.concat([studies.main_results(run, tasks), *(scores for scores, _ in others)])
+        main = pd.concat(
+            [studies.main_results(run, tasks, self.method), *(scores for scores, _ in others)]
+        )
         similarity = studies.task_similarity(run, tasks)
         sections = [
             viz.main_results(main.reset_index(drop=True)),
@@ -71,7 +76,9 @@ class Study(CompareOptions, HeadOptions):
         overlap = studies.seed_overlap(*asked, seeds=self.seeds)
         sections = [
             viz.sparse_heads(studies.sparse_heads(*asked), studies.sparse_path(*asked)),
-            viz.faithfulness(studies.faithfulness(*asked), studies.necessity(*asked)),
+            viz.faithfulness(
+                studies.faithfulness(*asked, fv="fv" in self.method), studies.necessity(*asked)
+            ),
             viz.content_controls(
                 studies.content_controls(run, tasks), studies.head_content(*asked)
             ),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from site_interp.data import builtin, catalogue
+from site_interp.data import builtin, catalogue, mmlu_pro
 from site_interp.data.reading.columns import Wanted
 from site_interp.data.reading.files import read_task
 from site_interp.data.reading.objects import read_object
@@ -52,6 +52,8 @@ def load_task(
         task = builtin.load(source)
     elif isinstance(source, str) and source in catalogue.entries():
         task = catalogue.load(source)
+    elif isinstance(source, str) and source in mmlu_pro.NAMES:
+        task = mmlu_pro.load(source)
     elif isinstance(source, str | os.PathLike):
         task = read_task(_existing(source), name, options)
     else:
@@ -66,13 +68,14 @@ def load_task(
 def load_tasks(sources: PathLike | Iterable[PathLike | Task], **options: Any) -> list[Task]:
     """Several tasks, with the options of `load_task`.
 
-    The names `paper`, `six`, `twelve` and `builtin` each stand for a group.
+    The names `paper`, `six`, `twelve`, `builtin` and `mmlu_pro` each stand for a group.
     """
     groups: dict[str, Iterable[str]] = {
         "paper": catalogue.entries(),
         "six": catalogue.SIX_SHORT,
         "twelve": catalogue.TWELVE_SHORT,
         "builtin": builtin.ENTRIES,
+        "mmlu_pro": mmlu_pro.NAMES,
     }
     members: list[PathLike | Task] = []
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
@@ -88,6 +91,7 @@ def list_tasks() -> "pd.DataFrame":
     rows += [
         (name, "paper", e["kind"], e["description"]) for name, e in catalogue.entries().items()
     ]
+    rows += [(name, "mmlu_pro", mmlu_pro.KIND, mmlu_pro.describe(name)) for name in mmlu_pro.NAMES]
     return pd.DataFrame(rows, columns=["name", "origin", "kind", "description"])
 
 
@@ -95,7 +99,9 @@ def _existing(source: PathLike) -> Path:
     path = os.path.expanduser(source)
     if os.path.exists(path):
         return Path(path)
-    close = difflib.get_close_matches(path.lower(), [*catalogue.entries(), *builtin.ENTRIES], n=3)
+    close = difflib.get_close_matches(
+        path.lower(), [*catalogue.entries(), *builtin.ENTRIES, *mmlu_pro.NAMES], n=3
+    )
     hint = (
         f"Did you mean {' or '.join(close)}?" if close else "`site-interp tasks` lists the names."
     )

@@ -37,7 +37,16 @@ def demonstrations(task: Task, n_shots: int, seed: int, number: int) -> list[Exa
     """Demonstration set `number` of the few-shot baseline."""
     if not n_shots:
         return []
-    return _draw(task, n_shots, seed, f"baseline/{number}", f"{n_shots} shots need {n_shots}")
+    return training_sample(task, n_shots, seed, f"baseline/{number}")
+
+
+def training_sample(task: Task, n_shots: int, seed: int, purpose: str) -> list[Example]:
+    return _draw(task, n_shots, seed, purpose, f"{n_shots} shots need {n_shots}")
+
+
+def uniforms(count: int, seed: int, purpose: str) -> list[float]:
+    stream = _stream(seed, purpose)
+    return [stream.random() for _ in range(count)]
 
 
 def training_draws(sizes: list[int], seed: int) -> Iterator[tuple[int, int]]:

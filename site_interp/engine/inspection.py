@@ -34,6 +34,16 @@ def last_token_attention(
     return found[0]
 
 
+def written_by(
+    model: TransformerBridge, layer: int, z: Float[Tensor, "head d_head"]
+) -> Float[Tensor, " d_model"]:
+    """z · W_O, without the bias. The projection is called, since its weight may be quantised."""
+    table = model.original_model.get_input_embeddings().weight
+    both = torch.stack([z, torch.zeros_like(z)]).flatten(1).unsqueeze(0).to(table)
+    with_bias, bias = model.blocks[layer].attn.o(both)[0].to("cpu", torch.float32)
+    return with_bias - bias
+
+
 def direct_logits(
     model: TransformerBridge, layer: int, head: int, z: Float[Tensor, " d_head"], token_budget: int
 ) -> Float[Tensor, " vocab"]:
@@ -42,11 +52,11 @@ def direct_logits(
     Biases are taken off, and the result has mean zero.
     """
     block, table = model.blocks[layer], model.original_model.get_input_embeddings().weight
-    outputs = torch.zeros(1, 2, model.cfg.n_heads, len(z), dtype=table.dtype, device=table.device)
-    outputs[0, 0, head] = z
+    outputs = torch.zeros(model.cfg.n_heads, len(z))
+    outputs[head] = z
     with running(model, token_budget):
-        written = block.attn.o(outputs.flatten(2))
-        written = written - written[:, 1:]
+        written = written_by(model, layer, outputs).to(table)
+        written = torch.stack([written, torch.zeros_like(written)]).unsqueeze(0)
         if hasattr(block, "ln1_post"):  # Gemma norms what attention writes
             written = block.ln1_post(written)
         logits = model.unembed(model.ln_final(written))[0].to("cpu", torch.float32)

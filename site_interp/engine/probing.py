@@ -24,7 +24,9 @@ def first_token_table(
     """Each item's loss under each injection."""
     with running(model, token_budget):
         variants = of_injections(model, injections)
-        return _finite(target_losses(model, *_items(model, exam), variants, token_budget).T)
+        return require_finite(
+            target_losses(model, *exam_items(model, exam), variants, token_budget).T
+        )
 
 
 def first_token_gradients(
@@ -32,7 +34,7 @@ def first_token_gradients(
 ) -> Float[Tensor, "injection layer head"]:
     """The gradient of the mean loss by each injection's α."""
     with running(model, token_budget):
-        prompts, targets = _items(model, exam)
+        prompts, targets = exam_items(model, exam)
         embeddings, which, alphas = stacked(injections, input_device(model))
         variants, count = gated(embeddings, which, alphas.requires_grad_()), len(which)
         for indices, size in batches([prompt[:-1] for prompt in prompts], token_budget, count):
@@ -47,16 +49,19 @@ def first_token_gradients(
                         losses = cross_entropy(one.logits(), wanted[one.layout.span])
                         losses.sum().backward(inputs=[alphas])
         assert alphas.grad is not None
-        return _finite(alphas.grad.cpu() / len(prompts))
+        return require_finite(alphas.grad.cpu() / len(prompts))
 
 
-def _items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[Tokens]]:
+def exam_items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[Tokens]]:
+    """The prompts, and each answer's first token."""
     prompter, examples = Prompter(model, exam.template), exam.task.items(exam.split, exam.limit)
     prompts = [exam.prompt(prompter, item) for item in range(len(examples))]
     return prompts, [prompter.answer_tokens(example)[:1] for example in examples]
 
 
-def _finite(values: Tensor) -> Tensor:
+def require_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
-        raise NonFiniteError("The loss or its gradient is NaN or infinite. Try dtype float32.")
+        raise NonFiniteError(
+            "A loss, gradient or activation is NaN or infinite. Try dtype float32."
+        )
     return values.contiguous()

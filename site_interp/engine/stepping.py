@@ -1,6 +1,6 @@
 """One more token on many paths, each under its own variant."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -45,8 +45,9 @@ def target_losses(
     targets: Sequence[Tokens],
     variants: Variants,
     token_budget: int,
+    loss: Callable[[Logits, Tensor], Float[Tensor, " row"]] | None = None,
 ) -> Float[Tensor, "prompt variant"]:
-    """The summed cross-entropy of each prompt's target tokens, under every variant.
+    """The summed cross-entropy, or `loss`, of each prompt's targets, under every variant.
 
     Variants act on the last prompt token alone.
     """
@@ -66,7 +67,7 @@ def target_losses(
                 chosen = [variant for _, variant in rows]
                 paths, passes = step(tree, paths, given, None if place else variants, chosen)
                 for span, logits in passes:
-                    losses[cells[span]] += cross_entropy(logits, wanted[span]).cpu()
+                    losses[cells[span]] += (loss or cross_entropy)(logits, wanted[span]).cpu()
     return losses.view(-1, count)
 
 

@@ -1,8 +1,9 @@
 """Several interventions that run side by side on the same prefixes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.state import input_device
 from site_interp.errors import OptionError
-from site_interp.interventions.hooks import per_token_hooks
+from site_interp.interventions.function_vector import FunctionVector
+from site_interp.interventions.hooks import Residual, per_token_hooks, residual_name, shift
 from site_interp.interventions.injection import Injection, stacked
 from site_interp.interventions.protocol import Hook, Intervention, Scope
 
@@ -45,11 +47,34 @@ def gated(
     return Variants(len(alphas), hooks)
 
 
+def added(vectors: Float[Tensor, "variant d_model"], layers: Sequence[int]) -> Variants:
+    """Variant v adds `vectors[v]` to the output of block `layers[v]`."""
+    layer_of = torch.tensor(list(layers))
+
+    def hooks(cells: Cells, newest: np.ndarray) -> list[Hook]:
+        chosen = torch.from_numpy(cells)
+
+        def add(x: Residual, hook: Any, *, layer: int) -> Residual:
+            here = (layer_of[chosen] == layer).unsqueeze(-1).to(vectors.device)
+            return shift(x, vectors[chosen] * here)
+
+        return [(residual_name(layer), partial(add, layer=layer)) for layer in set(layers)]
+
+    return Variants(len(vectors), hooks, "from_last_prompt")
+
+
 def of_injections(model: TransformerBridge, injections: Sequence[Injection | None]) -> Variants:
-    """A variant for each injection. None is the model as it is."""
+    """A variant for each injection. None is the model as it is, and the others have one method."""
     if not any(injections):
         return Variants(len(injections), lambda cells, newest: [])
-    return gated(*stacked(injections, input_device(model)))
+    if len({injection.method for injection in injections if injection}) > 1:
+        raise OptionError("Injections that run side by side must be of one method.")
+    some, device = next(filter(None, injections)), input_device(model)
+    if isinstance(some, FunctionVector):
+        rows = [row if isinstance(row, FunctionVector) else None for row in injections]
+        vectors = torch.stack([row.vector if row else 0 * some.vector for row in rows])
+        return added(vectors.to(device), [(row or some).layer for row in rows])
+    return replace(gated(*stacked(injections, device)), scope=some.scope)
 
 
 def template_of(intervention: Intervention | None, given: TemplateLike | None) -> Template:
@@ -73,7 +98,10 @@ def of_intervention(
         raise OptionError(f"scope must be one of {get_args(Scope)}, not {intervention.scope!r}.")
     if isinstance(intervention, Injection):
         intervention.check_model(model, allow_other_model=allow_other_model)
-        if type(intervention) is Injection:  # a subclass may have hooks of its own
+        if type(intervention) in (
+            Injection,
+            FunctionVector,
+        ):  # a subclass may have hooks of its own
             return of_injections(model, [intervention])
     return Variants(
         1, lambda cells, newest: intervention.hooks(torch.from_numpy(newest)), intervention.scope, 1

@@ -8,16 +8,16 @@ begins. Outside them, a pass on an empty cache is a prompt, and one on a filled 
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from site_interp.errors import ModelError, OptionError
-from site_interp.interventions.hooks import Z, inject_hook, z_name
+from site_interp.interventions.hooks import Residual, Z, blend, residual_name, shift, z_name
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
@@ -36,7 +36,7 @@ def attach(
     *,
     allow_other_model: bool = False,
 ) -> Iterator[Any]:
-    """Inject at the last prompt token of each call to a bridge: one injection, or one a row.
+    """Inject in each call to a bridge, at the tokens of its scope: one injection, or one a row.
 
     with attach(model, [antonym, plural]):
         model.generate(tokens, do_sample=False)
@@ -50,25 +50,33 @@ def attach(
         raise OptionError("The list of injections is empty.")
     for injection in rows:
         injection.check_model(model, allow_other_model=allow_other_model)
-    embedding = torch.stack([injection.embedding for injection in rows])
-    alpha = torch.stack([injection.alpha for injection in rows])
     tracker = _PromptTracker(getattr(model.tokenizer, "pad_token_id", None))
+    onward = torch.tensor([[injection.scope == "from_last_prompt"] for injection in rows])
+    vectors = {i: own for i, own in enumerate(rows) if own.method == "fv"}
+    embedding = torch.stack([injection.embedding for injection in rows]).unsqueeze(1)
+    alpha = torch.stack([own.alpha * (own.method != "fv") for own in rows]).unsqueeze(1)
+
+    def active(x: Z | Residual) -> Bool[Tensor, "batch pos"]:
+        if isinstance(injections, Sequence) and len(rows) != len(x):
+            raise OptionError(f"{len(rows)} injections are attached, for {len(x)} rows.")
+        after = torch.arange(x.shape[1]) - tracker.ends.unsqueeze(1)
+        return (after == 0) | (onward & (after > 0))
 
     def inject(z: Z, hook: Any, *, layer: int) -> Z | None:
-        if tracker.positions is None:
+        if not (where := active(z)).any():
             return None
-        if isinstance(injections, Sequence) and len(rows) != len(z):
-            raise OptionError(f"{len(rows)} injections are attached, for {len(z)} rows.")
-        return inject_hook(
-            z,
-            hook,
-            embedding=embedding[:, layer],
-            alpha=alpha[:, layer],
-            positions=tracker.positions,
-        )
+        return blend(z, embedding[:, :, layer], alpha[:, :, layer] * where.unsqueeze(-1))
+
+    def add(x: Residual, hook: Any, *, table: Float[Tensor, "batch 1 d_model"]) -> Residual:
+        return shift(x, table * active(x).unsqueeze(-1))
 
     module = model.original_model
-    hooks = [(z_name(i), functools.partial(inject, layer=i)) for i in range(alpha.shape[1])]
+    gates = [i for i in range(alpha.shape[2]) if len(vectors) < len(rows)]
+    hooks = [(z_name(i), functools.partial(inject, layer=i)) for i in gates]
+    hooks += [
+        (residual_name(i), functools.partial(add, table=t))
+        for i, t in _by_layer(vectors, len(rows))
+    ]
     with ExitStack() as stack:
         stack.enter_context(_instance_attribute(model, _MARK, True))
         stack.enter_context(module.register_forward_pre_hook(tracker.see, with_kwargs=True))
@@ -80,12 +88,23 @@ def attach(
         yield model
 
 
+def _by_layer(
+    vectors: dict[int, Any], rows: int
+) -> Iterable[tuple[int, Float[Tensor, "batch 1 d_model"]]]:
+    """For each block, the function vector that each row adds to it, or zero."""
+    tables: dict[int, Tensor] = {}
+    for row, own in vectors.items():
+        tables.setdefault(own.layer, torch.zeros(rows, 1, len(own.vector)))[row] = own.vector
+    return tables.items()
+
+
 class _PromptTracker:
     """Watches a model's passes, and says where in the current one each row's prompt ends."""
 
     def __init__(self, pad_token: int | None) -> None:
         self._pad_token = pad_token
-        self.positions: Int[Tensor, " batch"] | None = None
+        self.ends: Int[Tensor, " batch"] = torch.tensor([-1])
+        """Negative where the prompt ended in an earlier pass."""
         self._generating = False
         self._ends: Int[Tensor, " batch"] | None = None
 
@@ -96,7 +115,7 @@ class _PromptTracker:
         cache = kwargs.get("past_key_values")
         past = 0 if cache is None else int(cache.get_seq_length())
         if not self._generating and past:
-            self.positions = None
+            self.ends = torch.full((batch,), -1)
             return
         if not self._generating or self._ends is None:
             mask = kwargs.get("attention_mask")
@@ -106,7 +125,7 @@ class _PromptTracker:
                 self._ends = mask.long().cumsum(1).argmax(1).cpu()
             else:
                 self._ends = torch.full((batch,), past + length - 1)
-        self.positions = self._ends - past if self._ends.min() >= past else None
+        self.ends = self._ends - past
 
     def marking(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """`method`, with the first pass of each call taken as the prompt."""

@@ -1,4 +1,4 @@
-"""Capture and injection as ordinary TransformerLens hooks on `hook_z`.
+"""Capture and injection as ordinary TransformerLens hooks.
 
 store = {}
 model.run_with_hooks(tokens, fwd_hooks=capture_hooks(store, model.cfg.n_layers))
@@ -17,10 +17,16 @@ from site_interp.errors import ModelMismatchError, OptionError
 from site_interp.interventions.protocol import Hook, Positions
 
 Z = Float[Tensor, "batch pos head d_head"]
+Residual = Float[Tensor, "batch pos d_model"]
 
 
 def z_name(layer: int) -> str:
     return f"blocks.{layer}.attn.hook_z"
+
+
+def residual_name(layer: int) -> str:
+    """Of a block's output."""
+    return f"blocks.{layer}.hook_out"
 
 
 def blend(
@@ -49,6 +55,25 @@ def inject_hook(
     """Blend one layer's embedding into each row's position (by default the last)."""
     where = _locate(z, positions)
     return z.index_put(where, blend(z[where], embedding, alpha))
+
+
+def add_hook(
+    x: Residual, hook: Any, *, vector: Float[Tensor, " d_model"], positions: Positions = None
+) -> Residual:
+    """Add a vector at each row's position (by default the last)."""
+    where = _locate(x, positions)
+    return x.index_put(where, shift(x[where], vector))
+
+
+def shift(
+    x: Float[Tensor, "*rows d_model"], vector: Float[Tensor, "*#rows d_model"]
+) -> Float[Tensor, "*rows d_model"]:
+    """x + vector, computed in the vector's precision and returned in x's."""
+    if x.shape[-1] != vector.shape[-1]:
+        raise ModelMismatchError(
+            f"The vector has d_model = {vector.shape[-1]}, but the model has {x.shape[-1]}."
+        )
+    return (x + vector.to(x.device)).to(x.dtype)
 
 
 def capture_hook(
@@ -109,7 +134,9 @@ def per_token_hooks(
     ]
 
 
-def _locate(z: Z, positions: Positions) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
+def _locate(
+    z: Z | Residual, positions: Positions
+) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
     batch, length = z.shape[:2]
     columns = torch.as_tensor(-1 if positions is None else positions)
     if columns.shape not in ((), (batch,)) or columns.is_floating_point():

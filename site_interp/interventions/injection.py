@@ -4,7 +4,8 @@ import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from site_interp import display
 from site_interp.data.heads import head_name
+from site_interp.data.recipe import METHOD_NAMES, Method
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.errors import ModelMismatchError, OptionError, StorageError, require_count
 from site_interp.files import PathLike
@@ -43,6 +45,7 @@ class Injection:
         "_embedding",
         "_history",
         "_identity",
+        "_method",
         "_recipe",
         "_template",
     )
@@ -52,13 +55,14 @@ class Injection:
         embedding: Embedding,
         alpha: Alpha,
         *,
+        method: Literal["site", "mtv"] = "site",
         template: TemplateLike = 1,
         identity: ModelIdentity | None = None,
         recipe: Mapping[str, Any] | None = None,
         history: pd.DataFrame | None = None,
         checkpoints: Mapping[int, Alpha] | None = None,
     ) -> None:
-        self._embedding, self._alpha = _own(embedding), _own(alpha)
+        self._embedding, self._alpha = owned(embedding), owned(alpha)
         if self._embedding.ndim != 3 or self._alpha.shape != self._embedding.shape[:2]:
             raise OptionError(
                 "embedding must be [layer, head, d_head] and alpha [layer, head]; got "
@@ -68,11 +72,14 @@ class Injection:
             raise OptionError("The embedding holds NaN or infinite values.")
         if not ((self._alpha >= 0) & (self._alpha <= 1)).all():
             raise OptionError("Every alpha must lie between 0 and 1.")
+        if method not in ("site", "mtv"):
+            raise OptionError(f"method must be site or mtv, not {method!r}.")
+        self._method: Method = method
         self._template = to_template(template)
         self._identity = identity
         self._recipe = copy.deepcopy(dict(recipe or {}))
         self._history = None if history is None else history.copy()
-        self._checkpoints = {int(step): _own(a) for step, a in (checkpoints or {}).items()}
+        self._checkpoints = {int(step): owned(a) for step, a in (checkpoints or {}).items()}
 
     @property
     def embedding(self) -> Embedding:
@@ -87,8 +94,13 @@ class Injection:
         return self._template
 
     @property
+    def method(self) -> Method:
+        return self._method
+
+    @property
     def scope(self) -> Scope:
-        return "last_prompt"
+        """SITE changes the last prompt token alone, and the others every later token too."""
+        return "last_prompt" if self._method == "site" else "from_last_prompt"
 
     @property
     def identity(self) -> ModelIdentity | None:
@@ -117,6 +129,7 @@ class Injection:
         other = Injection(
             self._embedding if embedding is None else embedding,
             self._alpha if alpha is None else alpha,
+            method="mtv" if self._method == "mtv" else "site",
             template=self._template,
             identity=self._identity,
         )
@@ -148,7 +161,7 @@ class Injection:
         return injection_hooks(self._embedding, self._alpha, positions=positions)
 
     def attach(self, model: Any, *, allow_other_model: bool = False) -> AbstractContextManager[Any]:
-        """Inject at the last prompt token of each call to `model` inside a `with` block."""
+        """Inject in each call to `model` inside a `with` block, at the tokens of `scope`."""
         return attach(model, self, allow_other_model=allow_other_model)
 
     def check_model(self, model: Any, *, allow_other_model: bool = False) -> None:
@@ -164,12 +177,20 @@ class Injection:
                 "(--allow-other-model)."
             )
 
+    def own_tensors(self) -> dict[str, Tensor]:
+        """Those that decide what it does, by their names in its file."""
+        return {"embedding": self.embedding, "alpha": self.alpha}
+
+    def _own_details(self) -> dict[str, Any]:
+        return {}
+
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
-        tensors = {"embedding": self._embedding, "alpha": self._alpha}
+        tensors = self.own_tensors()
         tensors |= {f"checkpoint.{step}": alpha for step, alpha in self._checkpoints.items()}
         details = {
-            "method": "site",
+            "method": self._method,
+            **self._own_details(),
             "model": self._identity and dataclasses.asdict(self._identity),
             "template": dataclasses.asdict(self._template),
             "recipe": self._recipe,
@@ -184,7 +205,15 @@ class Injection:
         try:
             model, history = details["model"], details["history"]
             steps = sorted(int(name.split(".")[1]) for name in tensors if "." in name)
-            return cls(
+            kind: Any = (
+                cls if details["method"] == "site" else partial(cls, method=details["method"])
+            )
+            if details["method"] == "fv":
+                from site_interp.interventions.function_vector import FunctionVector
+
+                own = {name: tensors[name] for name in ("vector", "indirect_effect")}
+                kind = partial(FunctionVector, layer=details["layer"], **own)
+            return kind(
                 tensors["embedding"],
                 tensors["alpha"],
                 template=Template(**details["template"]),
@@ -200,6 +229,7 @@ class Injection:
     def __repr__(self) -> str:
         layers, heads = self._alpha.shape
         model = f", model={self._identity.name!r}" if self._identity else ""
+        model += f", method={self._method!r}" if self._method != "site" else ""
         chosen = int((self._alpha > 0.5).sum())
         return f"Injection({layers} layers × {heads} heads, {chosen} with α > 0.5{model})"
 
@@ -207,7 +237,11 @@ class Injection:
         facts = {"heads with α > 0.5": f"{len(self.heads())} of {self._alpha.numel()}"}
         facts |= {"model": self._identity.name} if self._identity else {}
         facts |= {k: self._recipe[k] for k in ("task", "seed", "sparsity") if k in self._recipe}
-        return display.card("Injection", facts, display.head_map(self._alpha.tolist()))
+        return display.card(
+            f"Injection ({METHOD_NAMES[self._method]})",
+            facts,
+            display.head_map(self._alpha.tolist()),
+        )
 
 
 def highest(scores: Float[Tensor, "layer head"], k: int) -> Alpha:
@@ -240,5 +274,6 @@ def check_models(
         injection.check_model(model, allow_other_model=allow_other_model)
 
 
-def _own(values: Any) -> Tensor:
+def owned(values: Any) -> Tensor:
+    """A copy in fp32, on the CPU."""
     return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True).contiguous()

@@ -180,7 +180,7 @@ def _steps(
     """Each step as its passes. A step too large for the budget goes through several trees."""
     start = 0
     while start < len(schedule):
-        stop = start + _how_many_fit(schedule[start:], _size, token_budget)
+        stop = start + how_many_fit(schedule[start:], _size, token_budget)
         if _size(schedule[start:stop]) <= token_budget:
             yield from _window(model, schedule[start:stop], token_budget)
         else:
@@ -190,7 +190,7 @@ def _steps(
 
 def _oversized(model: TransformerBridge, rows: list[_Row], token_budget: int) -> Iterator[_Part]:
     while rows:
-        count = _how_many_fit(rows, lambda some: _size([some]), token_budget)
+        count = how_many_fit(rows, lambda some: _size([some]), token_budget)
         for parts in _window(model, [rows[:count]], token_budget):
             yield from parts
         rows = rows[count:]
@@ -223,7 +223,7 @@ def _size(steps: list[list[_Row]]) -> int:
     return tree_size(row.item.prompt[:-1] for rows in steps for row in rows) + stepped
 
 
-def _how_many_fit(items: list[T], size: Callable[[list[T]], int], token_budget: int) -> int:
+def how_many_fit(items: list[T], size: Callable[[list[T]], int], token_budget: int) -> int:
     """The most items from the start, and at least one, that fit the budget together."""
     counts = range(1, len(items) + 1)
     return max(1, bisect.bisect_right(counts, token_budget, key=lambda n: size(items[:n])))

@@ -19,15 +19,14 @@ from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe, to_recip
 from site_interp.data.task import Task, by_name, require_task
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.capture import mean_heads
-from site_interp.engine.checking import warn_about
 from site_interp.engine.optimize import Optimized
-from site_interp.engine.state import require_bridge
 from site_interp.engine.support import running
 from site_interp.errors import FitError, NonFiniteError, OptionError, require_count
-from site_interp.interventions.identity import ModelIdentity, require_shape
+from site_interp.interventions.identity import require_shape
 from site_interp.interventions.injection import Embedding, Injection
 from site_interp.methods.embedding import embedding_prompts
 from site_interp.methods.gates import Problem, fit_gates
+from site_interp.methods.record import record
 
 GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
 T = TypeVar("T")
@@ -51,57 +50,6 @@ class FitSpec:
             raise OptionError(f"sparsity must be zero or more, not {self.sparsity!r}.")
         if self.embedding is not None and not torch.as_tensor(self.embedding).isfinite().all():
             raise OptionError(f"The embedding for {self.task.name} holds NaN or infinite values.")
-
-
-def fit(
-    model: TransformerBridge,
-    task: Task,
-    *,
-    seed: int = 0,
-    sparsity: float = 0.0,
-    embedding: Embedding | None = None,
-    template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
-    progress: bool = True,
-    **recipe: Any,
-) -> Injection:
-    """Fit SITE to one task.
-
-        injection = fit(model, load_task("antonym"), seed=0)
-
-    `recipe` takes the fields of `Recipe`: n_prompts=50, n_shots=10, steps=400, lr=0.2,
-    batch_size=1, checkpoint_every=50, n_valid=100 and loss="first_token". `sparsity` λ adds λ·Σα to
-    the loss. What `check` finds in the task comes first, as warnings.
-    """
-    spec = FitSpec(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
-    require_bridge(model)
-    warn_about(model, [task], to_template(template), seed, to_recipe(recipe))
-    try:
-        return fit_all(model, [spec], token_budget=token_budget, progress=progress, **recipe)[0]
-    except FitError as error:
-        raise error.results[0] from None
-
-
-def fit_many(
-    model: TransformerBridge,
-    tasks: Iterable[Task],
-    *,
-    seed: int = 0,
-    sparsity: float = 0.0,
-    template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
-    progress: bool = True,
-    **recipe: Any,
-) -> dict[str, Injection]:
-    """Fit each task its own injection, in lockstep. The options are those of `fit`."""
-    named = by_name(tasks)
-    specs = [
-        FitSpec(task, seed=seed, sparsity=sparsity, template=template) for task in named.values()
-    ]
-    require_bridge(model)
-    warn_about(model, named.values(), to_template(template), seed, to_recipe(recipe))
-    fitted = fit_all(model, specs, token_budget=token_budget, progress=progress, **recipe)
-    return dict(zip(named, fitted, strict=True))
 
 
 def fit_all(
@@ -130,7 +78,7 @@ def fit_all(
             Problem.of(model, [spec.task], own, settings, spec.seed, spec.sparsity)
             for spec, own in zip(listed, templates, strict=True)
         ]
-        embeddings = _embeddings(model, listed, templates, settings, token_budget, progress)
+        embeddings = own_embeddings(model, listed, templates, settings, token_budget, progress)
         groups = lockstep_groups(range(len(listed)))
         while groups:
             group = groups.pop(0)
@@ -145,8 +93,8 @@ def fit_all(
                 failures = dict.fromkeys(range(len(group)), str(error))
             for row, i in enumerate(group):
                 if row not in failures:
-                    record = _record(model, listed[i], templates[i], settings)
-                    results[i] = _injection(fitted, row, embeddings[i], **record)
+                    made = _record(model, listed[i], templates[i], settings)
+                    results[i] = _injection(fitted, row, embeddings[i], **made)
                 elif len(group) > 1:  # a NaN spreads through a shared pass, so try it alone
                     groups.append([i])
                 else:
@@ -182,13 +130,13 @@ def fit_shared(
     ]
     with running(model, token_budget):
         problem = Problem.of(model, list(named.values()), own, settings, seed, sparsity)
-        found = _embeddings(model, specs, [own] * len(specs), settings, token_budget, progress)
+        found = own_embeddings(model, specs, [own] * len(specs), settings, token_budget, progress)
         fitted = fit_gates(model, [problem], torch.stack(found), settings, token_budget, progress)
     injections = {}
     for spec, embedding in zip(specs, found, strict=True):
-        record = _record(model, spec, own, settings)
-        record["recipe"]["shared_by"] = list(named)
-        injections[spec.task.name] = _injection(fitted, 0, embedding, **record)
+        made = _record(model, spec, own, settings)
+        made["recipe"]["shared_by"] = list(named)
+        injections[spec.task.name] = _injection(fitted, 0, embedding, **made)
     return injections
 
 
@@ -200,7 +148,7 @@ def lockstep_groups(items: Sequence[T]) -> list[list[T]]:
     ]
 
 
-def _embeddings(
+def own_embeddings(
     model: TransformerBridge,
     specs: Sequence[FitSpec],
     templates: Sequence[Template],
@@ -208,6 +156,7 @@ def _embeddings(
     token_budget: int,
     progress: bool,
 ) -> list[Embedding]:
+    """Each spec's given embedding, or else its task's."""
     found, prompts = {}, {}
     for i, (spec, template) in enumerate(zip(specs, templates, strict=True)):
         if spec.embedding is None:
@@ -224,20 +173,12 @@ def _embeddings(
 def _record(
     model: TransformerBridge, spec: FitSpec, template: Template, recipe: Recipe
 ) -> dict[str, Any]:
-    """What an injection remembers of how it was made."""
-    settings = {
-        "task": spec.task.name,
-        "data": spec.task.fingerprint,
-        "seed": int(spec.seed),
-        "sparsity": float(spec.sparsity),
-        "embedding_given": spec.embedding is not None,
-        **dataclasses.asdict(recipe),
-    }
-    return {"template": template, "identity": ModelIdentity.of(model), "recipe": settings}
+    given = {"sparsity": float(spec.sparsity), "embedding_given": spec.embedding is not None}
+    return record(model, spec.task, template, spec.seed, given | dataclasses.asdict(recipe))
 
 
 def _injection(
-    fitted: Optimized, row: int, embedding: Embedding, *, recipe: dict[str, Any], **record: Any
+    fitted: Optimized, row: int, embedding: Embedding, *, recipe: dict[str, Any], **made: Any
 ) -> Injection:
     assert isinstance(fitted.best_step, list)
     history = fitted.history[fitted.history["problem"] == row]
@@ -248,5 +189,5 @@ def _injection(
         recipe=recipe | {"best_step": fitted.best_step[row]},
         history=history.drop(columns="problem").reset_index(drop=True),
         checkpoints=checkpoints,
-        **record,
+        **made,
     )

@@ -24,6 +24,7 @@ from site_interp.studies.heads.sparse import ShortList, short_lists, sparse_head
 from site_interp.studies.heads.stability import null_alphas, seed_overlap, stability
 from site_interp.studies.opening import open_run
 from site_interp.studies.requests import Failed, Fit, Probe, Trial
+from site_interp.studies.runtime import runtime
 from site_interp.studies.transfer import cross_task
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "open_run",
     "predicts_transfer",
     "prepare",
+    "runtime",
     "seed_overlap",
     "shared_alpha",
     "short_lists",

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from site_interp.data.recipe import METHOD_NAMES, Baselines, Method, Recipe
 from site_interp.data.task import Task
 from site_interp.interventions.injection import Injection
 from site_interp.studies.requests import Trial, derived
@@ -16,13 +17,13 @@ from site_interp.studies.run import Run
 from site_interp.studies.summaries import compare
 
 
-def main_results(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
-    """0-shot, few-shot and SITE. `gain` is over the few-shot baseline."""
-    return _against_prompting(run, main_trials(run, tasks))
+def main_results(run: Run, tasks: Sequence[Task], methods: Sequence[Method] = ()) -> pd.DataFrame:
+    """0-shot, few-shot, any of the `methods` fv and mtv, and SITE. `gain` is over few-shot."""
+    return with_settings(run, _against_prompting(run, main_trials(run, tasks, methods)), methods)
 
 
 def across_models(
-    runs: Iterable[Run], tasks: Sequence[Task]
+    runs: Iterable[Run], tasks: Sequence[Task], methods: Sequence[Method] = ()
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The main results of each run's model, and the tasks that failed.
 
@@ -32,7 +33,7 @@ def across_models(
     failures: dict[str, str] = {}
     for run in runs:
         where = f" on {run.model_name}" if frames else ""
-        frames.append(main_results(run, tasks))
+        frames.append(main_results(run, tasks, methods))
         failures |= {name + where: message for name, message in run.failures.items()}
         del run
         gc.collect()  # a bridge is full of reference cycles
@@ -49,10 +50,12 @@ def hard_injection(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
     return labelled(run, compare(run.score(hard_trials(run, tasks)), "complement", "gap"))
 
 
-def main_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
-    fitted = run.injections(tasks)
-    own = [Trial(task, fitted[task.name], labels={"method": "SITE"}) for task in tasks]
-    return _baselines(run, tasks) + own
+def main_trials(run: Run, tasks: Sequence[Task], methods: Sequence[Method] = ()) -> list[Trial]:
+    trials = _baselines(run, tasks)
+    for method in (*sorted(set(methods) - {"site"}), "site"):
+        fitted = run.injections(tasks, method=method)  # type: ignore[arg-type]
+        trials += [Trial(t, fitted[t.name], labels={"method": METHOD_NAMES[method]}) for t in tasks]
+    return trials
 
 
 def agnostic_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
@@ -83,6 +86,16 @@ def labelled(run: Run, frame: pd.DataFrame) -> pd.DataFrame:
     frame.insert(0, "model", run.model_name)
     shared = f"{run.demo_sets} shared sets" if run.demo_sets else "fresh for each item"
     return frame.assign(demonstrations=shared)
+
+
+def with_settings(run: Run, frame: pd.DataFrame, methods: Sequence[Method]) -> pd.DataFrame:
+    """Say, in `settings`, where a baseline among the methods was not fitted with its defaults."""
+    changed: dict[str, object] = {}
+    for method in sorted(set(methods) - {"site"}):
+        usual = Baselines().of(method, Recipe())
+        changed |= {k: v for k, v in run.baselines.of(method, run.recipe).items() if v != usual[k]}
+    text = ", ".join(f"{name}={value}" for name, value in changed.items())
+    return frame.assign(settings=text) if text else frame
 
 
 def _baselines(run: Run, tasks: Sequence[Task]) -> list[Trial]:

@@ -11,6 +11,7 @@ from site_interp.errors import FitError, NonFiniteError, TaskError
 from site_interp.interventions.injection import Embedding, Injection
 from site_interp.interventions.tensor_file import read_tensors, write_tensors
 from site_interp.methods import site
+from site_interp.methods.choice import fit_by
 from site_interp.methods.embedding import embedding_prompts
 from site_interp.methods.gates import Problem
 from site_interp.studies.keys import embedding_key, fit_key, shared_key
@@ -58,17 +59,23 @@ def embeddings(ledger: Ledger, asked: Sequence[FitJob]) -> list[Embedding | Fail
 def fits(ledger: Ledger, asked: Sequence[FitJob]) -> list[Injection | Failed]:
     keys = [j.embedding if isinstance(j.embedding, Failed) else fit_key(ledger, j) for j in asked]
     jobs = {key: job for key, job in zip(keys, asked, strict=True) if isinstance(key, str)}
-    missing = ledger.folder.missing("fits", list(jobs))
+    missing = [key for key in ledger.folder.missing("fits", list(jobs)) if jobs[key].method != "fv"]
     found = dict(zip(missing, embeddings(ledger, [jobs[key] for key in missing]), strict=True))
 
     def training(key: str) -> Recipe:
         return dataclasses.replace(jobs[key].recipe, n_prompts=1, n_shots=0)
 
     def plan(keys: list[str]) -> list[list[str]]:
-        alike = grouped(sorted(keys, key=lambda key: _by_length(jobs[key].task)), training)
-        return [group for keys in alike for group in site.lockstep_groups(keys)]
+        alone = [[key] for key in keys if jobs[key].method != "site"]
+        gated = [key for key in keys if jobs[key].method == "site"]
+        alike = grouped(sorted(gated, key=lambda key: _by_length(jobs[key].task)), training)
+        return [group for keys in alike for group in site.lockstep_groups(keys)] + alone
 
     def compute(group: list[str]) -> None:
+        if jobs[group[0]].method != "site":
+            return _fit_baseline(
+                ledger, group[0], jobs[group[0]], found.get(group[0], jobs[group[0]].embedding)
+            )
         model, specs = ledger.source.bridge, {}
         for key in group:
             with ledger.recording(key):
@@ -118,6 +125,23 @@ def shared(ledger: Ledger, asked: Sequence[FitJob], steps: int) -> dict[str, Inj
         else:
             results[name] = _retold(stored, embedding, {"task": name, "data": task.fingerprint})
     return results
+
+
+def _fit_baseline(
+    ledger: Ledger, key: str, job: FitJob, embedding: Embedding | Failed | None
+) -> None:
+    with ledger.recording(key):
+        if isinstance(embedding, Failed):
+            raise TaskError(embedding.message)
+        spec = site.FitSpec(
+            job.task,
+            seed=job.seed,
+            sparsity=job.sparsity,
+            embedding=embedding,
+            template=job.template,
+        )
+        settings = (job.method, job.recipe, job.baselines, ledger.token_budget, ledger.progress)
+        fit_by(ledger.source.bridge, [spec], *settings)[0].save(ledger.folder.path("fits", key))
 
 
 def _options(ledger: Ledger, recipe: Recipe) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 
 from site_interp.data.recipe import MAX_NEW_TOKENS, Recipe
 from site_interp.engine.exam import Exam
+from site_interp.interventions.function_vector import FunctionVector
 from site_interp.interventions.injection import Injection
 from site_interp.interventions.tensor_file import tensor_digest
 from site_interp.studies.ledger import Ledger
@@ -30,6 +31,9 @@ def fit_key(ledger: Ledger, job: FitJob) -> str:
     more: list[object] = [{"sparsity": float(job.sparsity)}] if job.sparsity else []
     if isinstance(job.embedding, torch.Tensor):
         more.append(tensor_digest({"t": job.embedding}))
+    if job.method != "site":
+        made = [job.task.name, job.task.fingerprint, _settings(job.template), job.seed]
+        return ledger.key(job.method, made, job.baselines.of(job.method, job.recipe), *more)
     return ledger.key("fit", embedding_key(ledger, job), _settings(job.recipe), *more)
 
 
@@ -62,7 +66,11 @@ def _exam(exam: Exam) -> list[Any]:
 def _tensors(injection: Injection | None) -> str | None:
     if injection is None:
         return None
-    return tensor_digest({"t": injection.embedding, "a": injection.alpha})
+    if isinstance(injection, FunctionVector):
+        return tensor_digest({f"added to {injection.layer}": injection.vector})
+    return tensor_digest(
+        {"t": injection.embedding, "a" if injection.method == "site" else "mask": injection.alpha}
+    )
 
 
 def _settings(settings: Any) -> dict[str, Any]:

@@ -38,7 +38,9 @@ def open_run(
     for path in sorted(opened.root.glob("fits/*.safetensors"), key=lambda p: p.stat().st_mtime_ns):
         own = Injection.load(path)
         made, fields = own.recipe, dataclasses.fields(Recipe)
-        plain = not (made["sparsity"] or made["embedding_given"] or "shared_by" in made)
+        plain = own.method == "site" and not (
+            made["sparsity"] or made["embedding_given"] or "shared_by" in made
+        )
         if plain and own.identity and model in (None, own.identity.name):
             recipe = Recipe(**{field.name: made.get(field.name, field.default) for field in fields})
             settings = (own.identity.name, recipe, own.template, made["seed"])

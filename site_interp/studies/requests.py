@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from site_interp.data.recipe import Recipe
+from site_interp.data.recipe import Baselines, Method, Recipe
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, TemplateLike
 from site_interp.interventions.injection import Embedding, Injection
@@ -23,6 +23,7 @@ class Fit:
 
     task: Task
     _: KW_ONLY
+    method: Method = "site"
     recipe: Recipe | None = None
     template: TemplateLike | None = None
     seed: int | None = None
@@ -41,6 +42,8 @@ class FitJob:
     seed: int
     sparsity: float
     embedding: Embedding | Failed | None
+    method: Method
+    baselines: Baselines
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import torch
 
-from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.data.recipe import (
+    SHARED_STEPS,
+    TOKEN_BUDGET,
+    Baselines,
+    Method,
+    Recipe,
+    require_method,
+)
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
 from site_interp.engine.exam import Exam
@@ -43,6 +50,7 @@ class Run:
         limit: int | None = 100,
         demo_sets: int | None = None,
         recipe: Recipe | None = None,
+        baselines: Baselines | None = None,
         shared_steps: int = SHARED_STEPS,
         template: TemplateLike = 1,
         device: str | None = None,
@@ -56,7 +64,7 @@ class Run:
             require_count(name, 1 if value is None else value)
         self.seed, self.limit, self.demo_sets = int(seed), limit, demo_sets
         self.recipe, self.shared_steps = recipe or Recipe(), shared_steps
-        self.template = to_template(template)
+        self.baselines, self.template = baselines or Baselines(), to_template(template)
         opened = Folder(folder)
         source = ModelSource(opened, model, device, dtype)
         self._ledger = Ledger(opened, source, token_budget, progress)
@@ -78,10 +86,13 @@ class Run:
         """By task name, why something that was asked of the task could not be computed."""
         return self._ledger.failures
 
-    def injections(self, tasks: Iterable[Task]) -> dict[str, Injection | Failed]:
+    def injections(
+        self, tasks: Iterable[Task], *, method: Method = "site"
+    ) -> dict[str, Injection | Failed]:
         """Each task's injection under the run's own settings, by name."""
         named = by_name(tasks)
-        return dict(zip(named, self.fits([Fit(task) for task in named.values()]), strict=True))
+        fitted = self.fits([Fit(task, method=method) for task in named.values()])
+        return dict(zip(named, fitted, strict=True))
 
     def embeddings(self, fits: Sequence[Fit]) -> list[Embedding | Failed]:
         """The embedding of each fit. Those of one task share what their prompts have in common."""
@@ -130,10 +141,20 @@ class Run:
         template = self.template if fit.template is None else to_template(fit.template)
         seed, embedding = self.seed if fit.seed is None else fit.seed, fit.embedding
         require_count("seed", seed, 0)
+        require_method(fit.method)
         if not (embedding is None or isinstance(embedding, Failed)):
             embedding = torch.as_tensor(embedding).detach().to("cpu", torch.float32)
         recipe = fit.recipe or self.recipe
-        return FitJob(fit.task, recipe, template, int(seed), fit.sparsity, embedding)
+        return FitJob(
+            fit.task,
+            recipe,
+            template,
+            int(seed),
+            fit.sparsity,
+            embedding,
+            fit.method,
+            self.baselines,
+        )
 
     def _exam(self, trial: Trial) -> Exam:
         own = trial.injection.template if isinstance(trial.injection, Injection) else self.template

@@ -30,8 +30,9 @@ def score(ledger: Ledger, trials: Sequence[Trial], exams: Sequence[Exam]) -> pd.
     jobs = {key: trial for key, trial in zip(keys, trials, strict=True) if key}
     exam_of = dict(zip(keys, exams, strict=True))
 
-    def plan(keys: list[str]) -> list[list[str]]:
-        return grouped(keys, lambda key: evaluation_key(ledger, exam_of[key], None, True))
+    def setting(key: str) -> tuple[str, str]:
+        method = getattr(jobs[key].injection, "method", "site")
+        return evaluation_key(ledger, exam_of[key], None, True), method
 
     def compute(group: list[str]) -> None:
         with ledger.recording(*group):
@@ -57,7 +58,8 @@ def score(ledger: Ledger, trials: Sequence[Trial], exams: Sequence[Exam]) -> pd.
                 }
                 ledger.folder.write("evaluations", key, {"task": exam.task.name, **result})
 
-    ledger.complete("evaluations", {key: t.task for key, t in jobs.items()}, plan, compute)
+    tasks = {key: trial.task for key, trial in jobs.items()}
+    ledger.complete("evaluations", tasks, lambda keys: grouped(keys, setting), compute)
     return pd.DataFrame([_row(ledger, t, key) for t, key in zip(trials, keys, strict=True)])
 
 

@@ -17,6 +17,7 @@ from site_interp.viz.heads.pairs import compare_tasks, task_similarity
 from site_interp.viz.heads.sparse import sparse_heads
 from site_interp.viz.heads.stability import stability
 from site_interp.viz.report import write_report
+from site_interp.viz.runtime import runtime
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import Table
 from site_interp.viz.transfer import cross_task
@@ -34,6 +35,7 @@ __all__ = [
     "hard_injection",
     "head_card",
     "main_results",
+    "runtime",
     "save",
     "sparse_heads",
     "stability",

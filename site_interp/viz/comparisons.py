@@ -12,15 +12,19 @@ from site_interp.viz.tables import Cell, Table, estimate, ranked
 _MARKS = "Brackets: 95% interval over the n test items. Bold: best; underlined: second best."
 
 
-def main_results(scores: pd.DataFrame) -> Section:
-    """From `studies.main_results`. With several models' frames joined, tables are of the first."""
+def main_results(scores: pd.DataFrame, *, name: str = "main_results") -> Section:
+    """From `studies.main_results`. With several models' frames joined, tables are of the first.
+
+    The files' names start with `name`.
+    """
     first = scores[scores["model"] == scores["model"].iloc[0]]
     methods = list(first["method"].unique())
+    prompted = [method for method in methods if method.endswith("-shot")][-1]
     tables = {
-        "main_results": method_table(first, methods, ("SITE", "gain", f"SITE - {methods[-2]}")),
-        "main_results_exact": method_table(first, methods, metric="exact_accuracy"),
+        name: method_table(first, methods, ("SITE", "gain", f"SITE - {prompted}")),
+        f"{name}_exact": method_table(first, methods, metric="exact_accuracy"),
     }
-    charts = {"main_results_by_kind": by_kind(first)}
+    charts = {f"{name}_by_kind": by_kind(first)}
     if scores["model"].nunique() > 1:
         means = scores[scores["level"] == "all"].reset_index(drop=True)
         short = means["model"].str.rstrip("/").str.split("/").str[-1]
@@ -29,7 +33,9 @@ def main_results(scores: pd.DataFrame) -> Section:
             "" if means["tasks"].nunique() == 1 else " (" + means["tasks"].astype(str) + " tasks)"
         )
         caption = f"Mean accuracy of each model, with 95% intervals. {baseline_note(scores)}"
-        charts["models"] = Chart(method_bars(means, names + counts), caption, scores)
+        charts["models" if name == "main_results" else f"{name}_models"] = Chart(
+            method_bars(means, names + counts), caption, scores
+        )
     return Section("SITE against prompting", charts, tables)
 
 
@@ -96,10 +102,13 @@ def caption(start: str, scores: pd.DataFrame) -> str:
 
 
 def baseline_note(scores: pd.DataFrame) -> str:
-    """Empty where no method is a few-shot baseline."""
+    """How the baselines were run. Empty where no method is one."""
     if "method" in scores and not scores["method"].str.fullmatch(r"([1-9]\d*|few)-shot").any():
         return ""
-    return f"Few-shot demonstrations: {scores['demonstrations'].iloc[0]}."
+    note = f"Few-shot demonstrations: {scores['demonstrations'].iloc[0]}."
+    if "settings" in scores:
+        note += f" FV and MTV depart from their defaults in: {scores['settings'].iloc[0]}."
+    return note
 
 
 def _row_name(row: pd.Series) -> str:

@@ -27,6 +27,8 @@ _METHODS = {
     "hard": SKY,
     "complement": PINK,
     "task-agnostic": GREEN,
+    "FV": PINK,
+    "MTV": GREEN,
     "dense": BLUE,
     "top dense α": SKY,
     "short list": GREEN,

@@ -14,6 +14,7 @@ from tests import planted, tiny
 
 ROOT = Path(__file__).parents[2]
 RECIPE = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.QUICK.items()]
+BASELINES = ["--fv-prompts=2", "--fv-effect-prompts=1", "--mtv-steps=2"]
 SEARCH = ["--sparse-steps=2", "--sparsities", "0.01", "0.1", "--seeds=2"]
 
 
@@ -92,6 +93,22 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     assert re.fullmatch("error: Out of memory.*token-budget.\n", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize("method", ["fv", "mtv"])
+def test_a_baseline_is_fitted_and_used_in_the_same_way(method, model_folder, task, capsys):
+    args = ["fit", "demo-plural", f"--model={model_folder}", f"--method={method}", "--n-valid=2"]
+    args += [flag for flag in BASELINES if method in flag]
+    assert main([*args, "--steps=5"]) == 1
+    assert "Unknown option 'steps'" in capsys.readouterr().err
+    assert main(args) == 0
+    saved = si.Injection.load(path := f"demo-plural.{method}.safetensors")
+    assert path in capsys.readouterr().out and saved.method == method
+    assert main(["generate", "cat", "--injection", path]) == 0
+    assert (
+        capsys.readouterr().out
+        == si.generate(si.load_model(model_folder), ["cat"], saved)[0] + "\n"
+    )
+
+
 def test_heads_prints_the_known_heads(tmp_path, capsys):
     planted.pair().reference.model.save_pretrained("model")
     tiny.tokenizer(True).save_pretrained("model")
@@ -135,6 +152,8 @@ SCRIPTS = {
     "compare_tasks": "task_overlap.csv",
     "content_controls": "content_controls.tex",
     "faithfulness": "faithfulness_area.md",
+    "mmlu_pro": "mmlu_pro_exact.tex",
+    "runtime": "runtime.md",
     "sparse_heads": "short_lists.csv",
     "stability": "null_alpha.csv",
     "cross_task": "cross_task_clustered_relative.csv",
@@ -158,6 +177,10 @@ def test_each_analysis_runs(script, quick, monkeypatch, tmp_path):
     ]
     if script == "main_results":
         args += ["--compare", str(tiny.save_model(tmp_path / "second", "gpt2"))]
+    if script in ("main_results", "faithfulness"):
+        args += ["--method", "fv", "mtv", *BASELINES]
+    if script == "runtime":
+        args = args[:-1] + BASELINES
     if script == "ablations":
         args += ["--shots", "1", "--prompts", "1", "--templates", "2"]
     if "HeadOptions" in (ROOT / "analyses" / f"{script}.py").read_text():

@@ -29,6 +29,7 @@ def faithfulness(
     search: HeadSearch = DEFAULT,
     *,
     scores: Mapping[str, Any] | None = None,
+    fv: bool = False,
     draws: int = 3,
     items: int = EFFECT_ITEMS,
 ) -> pd.DataFrame:
@@ -38,14 +39,15 @@ def faithfulness(
 
     The scores are those of `head_scores`, your own [layer, head] ones, and `random`: the sparse α
     shuffled within each layer, as the mean of `draws` draws, with their `least` and `most`.
-    `area` is the mean accuracy over log(1 + heads), so that short lists weigh most.
+    `area` is the mean accuracy over log(1 + heads), so that short lists weigh most. With `fv`,
+    function vectors are fitted, and their indirect effect is a score too.
     """
     require_count("draws", draws)
     fitted = {n: own for n, own in run.injections(tasks).items() if isinstance(own, Injection)}
     given = {
         name: _given({} if scores is None else scores, name, fit) for name, fit in fitted.items()
     }
-    found, trials = builtin_scores(run, tasks, search, items), []
+    found, trials = builtin_scores(run, tasks, search, items, fv), []
     for task in (task for task in tasks if task.name in found):
         own, fit = found[task.name], fitted[task.name]
         if taken := sorted({*own, "random"} & set(given[task.name])):

@@ -8,6 +8,7 @@ import torch
 
 from site_interp.data.recipe import HeadSearch
 from site_interp.data.task import Task
+from site_interp.interventions.function_vector import FunctionVector
 from site_interp.interventions.injection import Alpha
 from site_interp.studies.heads.sparse import DEFAULT, listed
 from site_interp.studies.requests import Failed, Probe
@@ -17,7 +18,12 @@ EFFECT_ITEMS = 20
 
 
 def head_scores(
-    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, items: int = EFFECT_ITEMS
+    run: Run,
+    tasks: Sequence[Task],
+    search: HeadSearch = DEFAULT,
+    *,
+    items: int = EFFECT_ITEMS,
+    fv: bool = False,
 ) -> pd.DataFrame:
     """A row for each task, `score`, layer and head, with its `value`.
 
@@ -25,12 +31,13 @@ def head_scores(
     - sparse α: of the fit that gave the short list.
     - causal effect: the fall in loss when that head alone is injected.
     - gradient: the first-order estimate of that fall, from α = 0.
+    - FV indirect effect, with `fv`: of the task's function vector.
 
     The loss is the first answer token's, over the first `items` validation examples.
     """
     rows = [
         (task, name, layer, head, float(value))
-        for task, scores in builtin_scores(run, tasks, search, items).items()
+        for task, scores in builtin_scores(run, tasks, search, items, fv).items()
         for name, grid in scores.items()
         for (layer, head), value in np.ndenumerate(grid.numpy())
     ]
@@ -38,7 +45,7 @@ def head_scores(
 
 
 def builtin_scores(
-    run: Run, tasks: Sequence[Task], search: HeadSearch, items: int
+    run: Run, tasks: Sequence[Task], search: HeadSearch, items: int, fv: bool
 ) -> dict[str, dict[str, Alpha]]:
     """By task, and then by the score's name. A task that failed is left out."""
     dense, lists, probes = run.injections(tasks), listed(run, tasks, search), []
@@ -58,4 +65,9 @@ def builtin_scores(
             "causal effect": (losses[0] - losses[1:]).mean(1).view_as(fit.alpha),
             "gradient": -gradient[0],
         }
+    for name, vector in run.injections(tasks, method="fv").items() if fv else ():
+        if isinstance(vector, FunctionVector) and name in scores:
+            scores[name]["FV indirect effect"] = vector.indirect_effect
+        else:
+            scores.pop(name, None)
     return scores

@@ -7,7 +7,18 @@ import plotly.graph_objects as go
 from site_interp.viz.comparisons import baseline_note
 from site_interp.viz.escaping import for_plotly
 from site_interp.viz.section import Chart, Section
-from site_interp.viz.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, Panels, count_axis, styled
+from site_interp.viz.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    Panels,
+    count_axis,
+    styled,
+)
 from site_interp.viz.tables import Cell, Table, percent, places, plain_table
 
 _LINES = {
@@ -15,6 +26,7 @@ _LINES = {
     "sparse α": (GREEN, "solid"),
     "causal effect": (ORANGE, "dash"),
     "gradient": (PINK, "dashdot"),
+    "FV indirect effect": (RED, "longdash"),
     "random": (GREY, "dot"),
 }
 _OWN = [("black", "solid"), (SKY, "solid"), ("black", "dash"), (SKY, "dash"), ("black", "dot")]

@@ -1,0 +1,25 @@
+"""Total time against the number of test prompts (Table 5). Run it on an idle machine."""
+
+from dataclasses import dataclass
+
+import site_interp as si
+from site_interp.cli import StudyOptions, run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(StudyOptions):
+    tasks: tuple[str] = ("ag_news",)
+    counts: tuple[int, ...] = (100, 1000, 5000, 10_000)
+    """Numbers of test prompts. Those past --limit are extrapolated."""
+
+
+def main(options: Options) -> int:
+    tasks, run = options.load_tasks(), options.open_run()
+    if len(tasks) > 1:
+        raise si.OptionError("Runtime is measured on one task.")
+    times = si.studies.runtime(run, tasks[0], counts=options.counts)
+    return options.publish([si.viz.runtime(times)], run.failures)
+
+
+if __name__ == "__main__":
+    run_script(Options, main, __doc__)

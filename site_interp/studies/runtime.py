@@ -1,0 +1,102 @@
+"""What does each method cost, once and for every test prompt? Timings are never stored."""
+
+import math
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import pandas as pd
+import psutil
+import torch
+
+from site_interp.data.recipe import METHOD_NAMES, Method
+from site_interp.data.task import Task
+from site_interp.engine.evaluation import evaluate
+from site_interp.engine.state import input_device
+from site_interp.errors import OptionError, require_count
+from site_interp.methods.choice import fit_by
+from site_interp.methods.site import FitSpec
+from site_interp.studies.comparisons import labelled, with_settings
+from site_interp.studies.run import Run
+
+T = TypeVar("T")
+
+
+def runtime(
+    run: Run,
+    task: Task,
+    *,
+    counts: Sequence[int] = (100, 1000, 5000, 10_000),
+    methods: Sequence[Method] = ("fv", "mtv", "site"),
+) -> pd.DataFrame:
+    """A row for each method and number of test `prompts`, with its total `seconds`.
+
+    Each method is fitted anew (`setup`), and timed on the run's test items. A count up to their
+    number is timed too, and is `measured`; a higher one is extrapolated at the `per_prompt` rate.
+    `break_even` is the count from which a method is quicker than few-shot prompting, `peak_bytes`
+    the most memory of the process (or of the GPU), and `stored_bytes` the injection file's size.
+    """
+    for count in counts:
+        require_count("counts", count)
+    if not counts or not set(methods) <= set(METHOD_NAMES):
+        raise OptionError(f"Give one or more counts, and methods among {', '.join(METHOD_NAMES)}.")
+    model, shots, most = run.model, run.recipe.n_shots, len(task.items("test", run.limit))
+    device = input_device(model)
+    answer = partial(evaluate, model, task, template=run.template, seed=run.seed, progress=False)
+    answer = partial(answer, demo_sets=run.demo_sets, token_budget=run.token_budget)
+    answer(limit=1)  # the first pass pays for the model's checks
+    spec, rows = FitSpec(task, seed=run.seed, template=run.template), []
+    jobs = {f"{n}-shot": (None, n) for n in (0, shots)} | {METHOD_NAMES[m]: (m, 0) for m in methods}
+    for name, (method, n_shots) in jobs.items():
+        injection, setup, peak, size = None, 0.0, 0, 0
+        if method:
+            settings = (method, run.recipe, run.baselines, run.token_budget, False)
+            fitted, setup, peak = _timed(device, partial(fit_by, model, [spec], *settings))
+            injection = fitted[0]
+            with tempfile.TemporaryDirectory() as folder:
+                injection.save(path := Path(folder, "injection"))
+                size = path.stat().st_size
+        sizes = sorted({most, *(count for count in counts if count < most)})
+        found = {
+            n: _timed(device, partial(answer, injection, n_shots=n_shots, limit=n)) for n in sizes
+        }
+        rate, peak = found[most][1] / most, max(peak, *(own[2] for own in found.values()))
+        for count in sorted({most, *counts}):
+            seconds = setup + (found[count][1] if count in found else rate * count)
+            rows.append((name, count, seconds, count in found, setup, rate, peak, size))
+    columns = ["method", "prompts", "seconds", "measured", "setup", "per_prompt"]
+    frame = pd.DataFrame(rows, columns=[*columns, "peak_bytes", "stored_bytes"])
+    saved = frame["per_prompt"][frame["method"] == f"{shots}-shot"].iloc[0] - frame["per_prompt"]
+    even = (frame["setup"] / saved).where(saved > 0, math.inf).where(frame["setup"] > 0)
+    frame = frame.assign(break_even=even, task=task.name, device=str(device))
+    return with_settings(run, labelled(run, frame), methods)
+
+
+def _timed(device: torch.device, job: Callable[[], T]) -> tuple[T, float, int]:
+    """The result, the seconds and the peak memory. On a CPU that is sampled 50 times a second."""
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while not peak or not done.wait(0.02):
+            peak = max(peak, process.memory_info().rss)
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    watcher, start = threading.Thread(target=watch), time.perf_counter()
+    watcher.start()
+    try:
+        result = job()  # which ends by reading from the device, so that is in step
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+        watcher.join()
+    return (
+        result,
+        seconds,
+        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak,
+    )
