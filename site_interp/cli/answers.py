@@ -142,7 +142,7 @@ class Generate(_Answering):
         options["progress"] &= self.out is not None or not sys.stdout.isatty()
         batches = stream_answers(model, arrivals, injection, self.max_new_tokens, **options)
         batch = next(batches, None)  # first, so that a fault leaves an earlier output as it was
-        with self._opened() as file:
+        with self._opened(form) as file:
             file.write("input,answer\n" if form == "csv" else "")
             while batch is not None:
                 file.write(_written(batch, form))
@@ -181,14 +181,15 @@ class Generate(_Answering):
         require_writable_file(self.out)
 
     @contextmanager
-    def _opened(self) -> Iterator[TextIO]:
+    def _opened(self, form: str) -> Iterator[TextIO]:
         if self.out is None:
             if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
                 sys.stdout.reconfigure(encoding="utf-8")
             yield sys.stdout
             return
+        encoding = "utf-8-sig" if form == "csv" else "utf-8"  # without the mark, Excel misreads it
         try:
-            with to_path(self.out).open("w", encoding="utf-8", newline="") as file:
+            with to_path(self.out).open("w", encoding=encoding, newline="") as file:
                 yield file
         except OSError as error:
             raise StorageError(f"Cannot write {self.out}: {error.strerror}.") from error

@@ -27,25 +27,29 @@ class Heads(RunOptions):
         tasks, run = si.load_tasks(self.tasks, **self.read_options()), self.open_run()
         path = si.studies.sparse_path(run, tasks, self.search)
         plain = run.score([si.studies.Trial(task, split="valid", exact=False) for task in tasks])
-        for task, unaided in zip(tasks, plain["accuracy"], strict=True):
-            rows = path[path["task"] == task.name]
+        for _, unaided in plain.iterrows():
+            rows = path[path["task"] == unaided["task"]]
             if rows["chosen"].any():
                 self._print(rows.iloc[0], rows[rows["chosen"]].iloc[0], unaided)
         return exit_status(run.failures)
 
-    def _print(self, dense: "pd.Series", own: "pd.Series", unaided: float) -> None:
+    def _print(self, dense: "pd.Series", own: "pd.Series", unaided: "pd.Series") -> None:
         print(
             f"{own['task']}: {own['heads']} of {dense['heads']} heads, at λ = {own['sparsity']:g}\n"
             f"  {own['names'] or '(none)'}\n"
-            f"  validation {own['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}); "
-            f"test {own['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {own['n']}"
+            f"  validation {own['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}), "
+            f"n = {unaided['n']}\n"
+            f"  test {own['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {own['n']}"
         )
         share = f"{self.search.keep:.0%} of the dense fit's validation accuracy"
+        if unaided["n"] < 20:
+            cause = f"only {unaided['n']} validation items chose the list"
+            print(f"warning: {own['task']}: {cause}, so the choice is noisy.", file=sys.stderr)
         if not own["keeps"]:
             cure = "This is the most accurate one. Try lower --sparsities, or a lower --keep."
             print(
                 f"warning: {own['task']}: no set on the path keeps {share}. {cure}", file=sys.stderr
             )
-        elif unaided >= self.search.keep * dense["valid_accuracy"]:
-            cause = f"the model keeps {share} with no injection at all ({unaided:.1%})"
+        elif unaided["accuracy"] >= self.search.keep * dense["valid_accuracy"]:
+            cause = f"the model keeps {share} with no injection at all ({unaided['accuracy']:.1%})"
             print(f"warning: {own['task']}: {cause}, so the list says little.", file=sys.stderr)

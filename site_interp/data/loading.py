@@ -80,7 +80,8 @@ def load_tasks(sources: PathLike | Iterable[PathLike | Task], **options: Any) ->
     members: list[PathLike | Task] = []
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         members += groups.get(source, [source]) if isinstance(source, str) else [source]
-    return list(by_name(load_task(member, **options) for member in dict.fromkeys(members)).values())
+    distinct = {own if isinstance(own, str | os.PathLike) else id(own): own for own in members}
+    return list(by_name(load_task(member, **options) for member in distinct.values()).values())
 
 
 def list_tasks() -> "pd.DataFrame":

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from site_interp.errors import ModelError, OptionError
 from site_interp.interventions.hooks import Residual, Z, blend, residual_name, shift, z_name
+from site_interp.interventions.protocol import Hook
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
@@ -71,8 +72,8 @@ def attach(
         return shift(x, table * active(x).unsqueeze(-1))
 
     module = model.original_model
-    gates = [i for i in range(alpha.shape[2]) if len(vectors) < len(rows)]
-    hooks = [(z_name(i), functools.partial(inject, layer=i)) for i in gates]
+    gates = range(alpha.shape[2]) if len(vectors) < len(rows) else ()
+    hooks: list[Hook] = [(z_name(i), functools.partial(inject, layer=i)) for i in gates]
     hooks += [
         (residual_name(i), functools.partial(add, table=t))
         for i, t in _by_layer(vectors, len(rows))

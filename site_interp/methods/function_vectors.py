@@ -125,10 +125,15 @@ def _known_items(
     def right(logits: Logits, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         return (logits.argmax(-1).cpu() == targets).float()
 
-    shots = {"n_shots": recipe.n_shots, "demo_sets": options.fv_demo_sets}
     exam = Exam(
-        task=task, template=template, split="valid", limit=recipe.n_valid, seed=seed, **shots
-    )  # type: ignore[arg-type]
+        task=task,
+        template=template,
+        split="valid",
+        limit=recipe.n_valid,
+        seed=seed,
+        n_shots=recipe.n_shots,
+        demo_sets=options.fv_demo_sets,
+    )
     plain, items = of_injections(model, [None]), task.items("valid", recipe.n_valid)
     hits = target_losses(model, *exam_items(model, exam), plain, token_budget, right)
     if kept := [item for item, hit in zip(items, hits[:, 0], strict=True) if hit]:

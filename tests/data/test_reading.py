@@ -141,6 +141,12 @@ def test_python_objects(shape):
     assert si.load_task(shape(pd.DataFrame(PAIRS, columns=["Text ", "label"])), name="t") == CLEAN
 
 
+def test_frames_without_names_and_with_numbers():
+    frame = pd.DataFrame({0: [1, 2, 3, 4], 1: pd.Series([0.1] * 4, dtype="float32")})
+    (task,) = si.load_tasks([frame], header=False)
+    assert examples(task) == {(x, "0.1") for x in "1234"}
+
+
 def test_class_labels_are_read_as_their_names():
     rows = datasets.Dataset.from_dict({"text": list("abcd"), "label": [0, 1, 1, 0]})
     task = si.load_task(rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"])))
@@ -231,7 +237,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(load, content, cause
     assert load(content, **cure) == CLEAN
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("日本語", "shift_jis")])
+@pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("こんにちは", "shift_jis")])
 def test_another_encoding_is_not_misread(load, word, encoding):
     content = ("input,output\n" + f"{word},a\n" * 5).encode(encoding)
     with pytest.raises(si.TaskError, match="encoding="):
@@ -247,6 +253,15 @@ def test_another_encoding_is_not_misread(load, word, encoding):
         ("input,output\n" + "a\n" * 12, "csv", "rows 2, 3, .* and 2 more"),
         ("input,output\na,b\nc,d,e\n", "csv", "row 3, has 3 values for 2 columns"),
         ('input,output\na,b\n"c,d\ne,f\n', "csv", "row 3, has a stray or unclosed"),
+        ("source,label,sentence\n", "csv", "input_column="),
+        ("id,source,text,target\n", "csv", "could be the input: 'source', 'text'"),
+        ("instruction,input,output\n", "csv", "could be the input"),
+        (
+            '{"input":"a","output":"b"}\n{"input":"a","output":"b","split":"test"}',
+            "jsonl",
+            "line 2 has a split",
+        ),
+        (as_xlsx(train=ROWS, test=[("input", "expected"), *PAIRS]), "xlsx", "sheet 'test'"),
         ("input,input,output\n", "csv", "Rename all but one"),
         ("input,output,split\na,b,trian\n", "csv", "row 2: the split 'trian'"),
         ("input,output,split\na,b,test\n", "csv", "none for train"),
@@ -261,7 +276,7 @@ def test_another_encoding_is_not_misread(load, word, encoding):
         (as_xlsx(a=[ROWS[0], ["a", (45000, "d-mmm")]]), "xlsx", "cell B2.*as text"),
         (as_xlsx(a=[ROWS[0], ["a", "#N/A"]]), "xlsx", "the error #N/A"),
     ],
-    ids=range(18),
+    ids=range(23),
 )
 def test_a_fault_is_named(load, content, suffix, cause):
     with pytest.raises(si.TaskError, match=cause):
@@ -272,6 +287,11 @@ def test_a_guess_comes_with_a_warning(load):
     for content, doubt in (
         (as_csv(ROWS).encode("cp1252"), "Windows-1252, which gives 'café'"),
         (f"hot,cold\nquestion,answer\n{BODY}", "rows above it were left out"),
+        (("input,output\n" + "«\xa0déjà\xa0»,“é”\n" * 4).encode("cp1252"), "Windows-1252"),
+        (f"input,output,note\n{THREE}Hi, you,Salut,\n", "row 11, has 4 values for 3 columns"),
+        ('input\toutput\n"a\tb\nc"\td\n' + as_csv(PAIRS, "\t"), "row 2, has a quoted value"),
+        (as_csv([(*ROWS[0], "split"), *((*p, "train") for p in PAIRS)]), "no valid and no test"),
+        (as_xlsx(a=[*ROWS, ["=A2", "=B2"]]), "formulas without results"),
         (as_csv(ROWS) * 2, "row 11, repeats the header"),
     ):
         with pytest.warns(si.TaskWarning, match=doubt):
@@ -313,6 +333,12 @@ def test_inputs_from_tables_and_lines(tmp_path):
         (tmp_path / name).write_bytes(content)
         found = inputs.read_inputs(tmp_path / name, ReadOptions())
         assert found == (SPELLED[:-1] if name == "e.txt" else SPELLED)
+
+
+@pytest.mark.parametrize("content", [b"Question,answer\na,b\n", b'{"input": "a"}\n', b"a\n"])
+def test_a_piped_table_is_read_by_its_column(content):
+    batches = inputs.stream_inputs(io.BytesIO(content), ReadOptions())
+    assert [x for batch in batches for x in batch] == ["a"]
 
 
 @given(size=st.integers(4, 20), encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))

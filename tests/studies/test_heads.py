@@ -177,7 +177,7 @@ def test_a_head_is_one_tasks_only_beyond_seed_noise(monkeypatch, tasks):
     monkeypatch.setattr(pairs, "seed_sets", lambda *asked: sets)
     found = si.studies.compare_tasks(None, *tasks[:2])
     assert found["verdict"].tolist() == ["first only", "second only", "shared"] + ["unsettled"] * 2
-    assert found["p"][0] == pytest.approx(stats.fisher_exact([[5, 0], [1, 4]], "greater").pvalue)
+    assert found["p"][0] == pytest.approx(2 * 6 / 252)
 
 
 def test_similarity_and_how_well_it_predicts_transfer(known):

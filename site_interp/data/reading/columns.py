@@ -11,6 +11,8 @@ _PAIRS = [
     ("question", "answer"),
     ("prompt", "completion"),
     ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
     ("source", "target"),
     ("text", "label"),
 ]
@@ -38,11 +40,12 @@ class Wanted:
         if not all(found):
             raise self.not_found(names, where)
         known = list(map(plain, names))
-        if self.answers and max(map(len, found)) > 1:
-            pairs = [
-                [[i], [j]] for i in found[0] for j in found[1] if (known[i], known[j]) in _PAIRS
-            ]
-            found = pairs[0] if len(pairs) == 1 else found
+        if self.answers and self.options.header and self.options.input_column is None:
+            found = self._paired(known, found) or found
+            others = {name for name in known if name and name != "split"}
+            guessed = self.options.output_column is None and max(map(len, found)) == 1
+            if guessed and len(others) > 2 and not self._paired(known, found):
+                raise self.not_found(names, where)
         for role, places in zip(("input", "output"), found, strict=False):
             if len(places) > 1:
                 twins = len({str(names[i]) for i in places}) == 1
@@ -74,6 +77,13 @@ class Wanted:
             f"{where}: the columns {_listed(names)} lack the usual names, such as input and "
             f"output. Give {cure}, or {option('header')} if no row names the columns."
         )
+
+    @staticmethod
+    def _paired(known: list[str], found: list[list[int]]) -> list[list[int]] | None:
+        """The one usual pair among the candidates. Beside another input, a source is provenance."""
+        inputs = [i for i in found[0] if known[i] != "source"] or found[0]
+        pairs = [[[i], [j]] for i in inputs for j in found[1] if (known[i], known[j]) in _PAIRS]
+        return pairs[0] if len(pairs) == 1 else None
 
     def _candidates(self, names: Sequence[object]) -> list[list[int]]:
         given = [self.options.input_column, self.options.output_column][: 1 + self.answers]

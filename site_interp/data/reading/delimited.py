@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from site_interp.data.reading.columns import Wanted
-from site_interp.data.reading.options import MAX_BYTES, MAX_ROWS, option, require_rows
+from site_interp.data.reading.options import MAX_BYTES, MAX_ROWS, doubt, option, require_rows
 from site_interp.data.reading.tables import (
     TOP,
     Numbered,
@@ -30,7 +30,7 @@ def read_delimited(text: str, wanted: Wanted, where: str, tabs_first: bool = Fal
     number = loose[require_header(loose, wanted, where)][0]
     names = dict(top).get(number, [])[1:]
     spaced = bool(names) and all(name.startswith(" ") for name in names)  # typed as "a, b"
-    quoted = delimiter != "\t" or '"' not in text or _quotes_hold(text, spaced)
+    quoted = delimiter != "\t" or '"' not in text or _quotes_hold(text, spaced, where)
     if text.count("\n") > MAX_ROWS:
         with suppress(csv.Error):
             rows = itertools.islice(_reader(text, delimiter, spaced, quoted), MAX_ROWS + 2)
@@ -85,11 +85,16 @@ def _delimiter(start: str, wanted: Wanted, where: str, tabs_first: bool) -> str:
     return max(lengths, key=lambda mark: sum(length > 1 for length in lengths[mark]))
 
 
-def _quotes_hold(text: str, spaced: bool) -> bool:
+def _quotes_hold(text: str, spaced: bool, where: str) -> bool:
     """Spreadsheets quote in TSV, and most programs do not. There, a quote is just a character."""
     try:
-        for _ in _reader(text, "\t", spaced, quoted=True):
-            pass
+        rows = enumerate(_reader(text, "\t", spaced, quoted=True), start=1)
+        odd = [n for n, cells in rows if any("\n" in cell and "\t" in cell for cell in cells)]
     except csv.Error:
         return False
+    if odd:
+        doubt(
+            f"{where}, row {odd[0]}, has a quoted value with tabs and line breaks in it. If those "
+            "are rows of their own, and the quotes plain text, save the file as CSV or xlsx."
+        )
     return True

@@ -3,10 +3,11 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.columns import Wanted, plain
 from site_interp.data.reading.files import TABLE_SUFFIXES, read_table
 from site_interp.data.reading.options import MAX_BYTES, ReadOptions, option, require_rows
 from site_interp.data.reading.tables import is_blank
@@ -19,7 +20,7 @@ _STREAM = "Standard input"
 
 def read_inputs(path: Path, reading: ReadOptions) -> list[str]:
     """The input column of a table, or any other file's stripped lines. Empty ones are left out."""
-    if path.suffix.lower() in TABLE_SUFFIXES or reading.input_column is not None:
+    if path.suffix.lower() in TABLE_SUFFIXES or _is_table(reading):
         return _column(read_bytes(path), path, reading)
     text = decode(read_bytes(path), reading.encoding, str(path))
     require_rows(text.count("\n"), str(path))
@@ -27,15 +28,24 @@ def read_inputs(path: Path, reading: ReadOptions) -> list[str]:
 
 
 def stream_inputs(stream: io.BufferedIOBase, reading: ReadOptions) -> Iterable[list[str]]:
-    """Lines, in batches as they arrive. With an input column, the stream is a table, read whole."""
-    if reading.input_column is None:
-        return _lines(stream, reading.encoding)
-    content = stream.read(MAX_BYTES + 1)
+    """Lines, in batches as they arrive. A table, by its start or the options, is read whole."""
+    start = stream.read1()
+    encoding = reading.encoding or json.detect_encoding(start)
+    first = start.decode(encoding, "replace").lstrip().partition("\n")[0]
+    names = [name.strip('" \r') for name in re.split("[,;\t]", first)]
+    header = Wanted(reading).is_header(names) or "input" in map(plain, names)
+    if not (_is_table(reading) or header or re.match(r'PK\x03\x04|\[?\{\s*"', first)):
+        return _lines(stream, start, encoding)
+    content = start + stream.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise TaskError(
             f"{_STREAM} is larger than the limit of {MAX_BYTES // 10**6} MB for a table."
         )
     return [_column(content, Path(_STREAM), reading)]
+
+
+def _is_table(reading: ReadOptions) -> bool:
+    return reading != ReadOptions(encoding=reading.encoding)
 
 
 def _column(content: bytes, path: Path, reading: ReadOptions) -> list[str]:
@@ -47,9 +57,8 @@ def _column(content: bytes, path: Path, reading: ReadOptions) -> list[str]:
     ]
 
 
-def _lines(stream: io.BufferedIOBase, encoding: str | None) -> Iterator[list[str]]:
-    chunk, rest = stream.read1(), ""
-    name = encoding or json.detect_encoding(chunk)
+def _lines(stream: io.BufferedIOBase, chunk: bytes, name: str) -> Iterator[list[str]]:
+    rest = ""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
     while True:
         try:

@@ -15,9 +15,11 @@ def read_object(source: Any, wanted: Wanted, where: str) -> list[Rows]:
     pandas = sys.modules.get("pandas")  # without it there is no DataFrame, and it is slow to import
     if pandas and isinstance(source, pandas.DataFrame):
         require_rows(len(source), where)
-        places = wanted.places(list(source.columns), where)
-        columns = [source.iloc[:, place] for place in places]
-        return [_from_columns([c.astype(object).where(c.notna(), None) for c in columns], where)]
+        names = list(source.columns)
+        if not wanted.options.header:
+            names = [str(i + 1) for i in range(len(names))]
+        columns = [source.iloc[:, place] for place in wanted.places(names, where)]
+        return [_from_columns(list(map(_present, columns)), where)]
     if hasattr(source, "features") and hasattr(source, "with_format"):
         return [_from_dataset(source.with_format(None), wanted, where)]
     if isinstance(source, Mapping):
@@ -25,6 +27,12 @@ def read_object(source: Any, wanted: Wanted, where: str) -> list[Rows]:
     if not _is_collection(source):
         raise TaskError(f"{where}: a {type(source).__name__} holds no examples.")
     return [from_records(enumerate(source, start=1), wanted, where, "example")]
+
+
+def _present(column: Any) -> list[Any]:
+    """None for what is missing. A float32 stays one, since as a float it would gain digits."""
+    values = column.to_numpy() if column.dtype == "float32" else column.astype(object)
+    return [value if there else None for value, there in zip(values, column.notna(), strict=True)]
 
 
 def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list[Rows]:

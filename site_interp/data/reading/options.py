@@ -1,9 +1,10 @@
 """What a user can say about a file, and the limits that every reader keeps."""
 
 import codecs
+import warnings
 from dataclasses import dataclass
 
-from site_interp.errors import OptionError, TaskError
+from site_interp.errors import OptionError, TaskError, TaskWarning
 
 MAX_BYTES = 500_000_000
 MAX_UNPACKED_BYTES = 2_000_000_000  # of an xlsx file
@@ -50,6 +51,11 @@ def option(name: str) -> str:
         if name == "header"
         else f"{name}= (--{name.replace('_', '-')})"
     )
+
+
+def doubt(message: str) -> None:
+    """Say what was guessed, where a wrong guess would change the task."""
+    warnings.warn(message, TaskWarning, stacklevel=2)
 
 
 def require_rows(count: int, where: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from site_interp.data.reading.columns import plain
+from site_interp.data.reading.options import doubt
 from site_interp.data.reading.tables import Rows, is_blank
 from site_interp.data.task import Example, Task, as_text, hold_out
 from site_interp.errors import TaskError
@@ -30,6 +31,11 @@ def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
         _collect(part, splits)
     if None in splits and len(splits) > 1:
         raise TaskError(f"{name}: some examples have a split, and some have none.")
+    if "train" in splits and (lacking := [s for s in ("valid", "test") if s not in splits]):
+        doubt(
+            f"{name} has no {' and no '.join(lacking)} split by that name, so examples were held "
+            "out of train for that."
+        )
     if set(splits) <= {None, "train"}:
         return Task.from_pairs(next(iter(splits.values()), ()), name=name, **options)
     if "train" not in splits:

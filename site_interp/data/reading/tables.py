@@ -1,13 +1,12 @@
 """The form that every reader gives: numbered rows of the wanted columns."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from site_interp.data.reading.columns import Wanted, plain
-from site_interp.data.reading.options import MAX_COLUMNS, option, require_rows
-from site_interp.errors import TaskError, TaskWarning
+from site_interp.data.reading.options import MAX_COLUMNS, doubt, option, require_rows
+from site_interp.errors import TaskError
 
 TOP = 30  # non-empty rows among which a header is looked for
 Numbered = tuple[int, Sequence[Any]]
@@ -45,16 +44,15 @@ def from_grid(
         raise TaskError(f"{where} has more than {MAX_COLUMNS:,} columns, which is the limit.")
     places, width = wanted.places(names, where), len(names)
     full = [cells for _, cells in above if all(i < len(cells) and plain(cells[i]) for i in places)]
-    if len(full) > (0 if wanted.answers else 2):  # a title fills one column, and not two
-        warnings.warn(
+    if full:
+        doubt(
             f"{where}: row {top[len(above)][0]} was taken as the header, and the rows above it "
-            f"were left out. If they are examples, give {option('header')}.",
-            TaskWarning,
-            stacklevel=2,
+            f"were left out. If they are examples, give {option('header')}."
         )
     heading = [str(names[i]) for i in places] if wanted.options.header and wanted.answers else None
 
     def rows() -> Iterator[Numbered]:
+        lengths: dict[int, int] = {}  # each number of cells, with the first row that has it
         for number, cells in itertools.chain(below, grid):
             if spell is None and len(cells) > width and "".join(cells[width:]).strip():
                 raise TaskError(
@@ -64,9 +62,15 @@ def from_grid(
             values = [cells[i] if i < len(cells) else "" for i in places]
             values = list(map(spell, values)) if spell else values
             if values == heading:
-                message = f"{where}, row {number}, repeats the header, and was kept as an example."
-                warnings.warn(message, TaskWarning, stacklevel=2)
+                doubt(f"{where}, row {number}, repeats the header, and was kept as an example.")
+            lengths.setdefault(len(cells), number)
             yield number, values
+        if spell is None and len(lengths) > 1:
+            length = next(length for length in reversed(lengths) if length != width)
+            doubt(
+                f"{where}, row {lengths[length]}, has {length} values for {width} columns. Check "
+                "that none is missing, and that text with the delimiter in it is in double quotes."
+            )
 
     return Rows(where, "row", rows())
 
@@ -97,6 +101,8 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
             first.extend(str(names[i]) for i in wanted.places(names, where))
         spelled = {plain(name): name for name in names} | {str(name): name for name in names}
         keys = [spelled.get(name, spelled.get(plain(name))) for name in first]
+        if len(first) == 2 and "split" in spelled.keys() - set(map(plain, first)):
+            raise TaskError(f"{where}, {unit} {number} has a split, but the first {unit} has none.")
         if None in keys:
             raise TaskError(
                 f"{where}, {unit} {number} needs the keys {first}; it has {names[:12]}."
@@ -112,6 +118,10 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
                         layouts[names] = keys_of(record, number)
                     yield number, [record[key] for key in layouts[names]]
             elif isinstance(record, tuple | list) and len(record) == 2:
+                if count == 1 and wanted.options.header and wanted.is_header(record):
+                    doubt(
+                        f"{where}, {unit} {number} looks like a header, and was kept as an example."
+                    )
                 if not all(map(is_blank, record)):
                     yield number, record
             elif isinstance(record, str) and not wanted.answers:

@@ -2,13 +2,12 @@
 
 import json
 import re
-import warnings
 from pathlib import Path
 
 import charset_normalizer
 
-from site_interp.data.reading.options import MAX_BYTES, option
-from site_interp.errors import TaskError, TaskWarning
+from site_interp.data.reading.options import MAX_BYTES, doubt, option
+from site_interp.errors import TaskError
 
 
 def read_bytes(path: Path) -> bytes:
@@ -59,17 +58,15 @@ def _windows(content: bytes, where: str) -> str:
             f"{where} looks like UTF-8, but line {number} is damaged or in another encoding. Mend "
             f"that line, or give {option('encoding')}."
         )
-    if "\ufffd" in text or re.search(rb"[\x80-\xff]{3}", sample):
+    if "\ufffd" in text or re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", sample):
         guess = charset_normalizer.from_bytes(sample).best()
         raise TaskError(
             f"{where} is not UTF-8, UTF-16 or Western Windows-1252 text. Save it as UTF-8, or give "
             f"{option('encoding')}{f'; it may be {guess.encoding}' if guess else ''}."
         )
     word = sample.partition(b"\n")[0][:40].decode("cp1252")
-    warnings.warn(
+    doubt(
         f"{where} is not UTF-8, and was read as Windows-1252, which gives {word!r}. If that is "
-        f"wrong, give {option('encoding')}.",
-        TaskWarning,
-        stacklevel=2,
+        f"wrong, give {option('encoding')}."
     )
     return text

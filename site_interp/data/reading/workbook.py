@@ -14,12 +14,20 @@ from typing import Any
 import openpyxl
 
 from site_interp.data.reading.columns import Wanted, plain
-from site_interp.data.reading.options import MAX_COLUMNS, MAX_UNPACKED_BYTES, option, require_rows
+from site_interp.data.reading.options import (
+    MAX_COLUMNS,
+    MAX_UNPACKED_BYTES,
+    doubt,
+    option,
+    require_rows,
+)
 from site_interp.data.reading.splits import split_in
 from site_interp.data.reading.tables import TOP, Numbered, Rows, from_grid, header_place
 from site_interp.errors import SiteError, TaskError
 
 _NUMBER = re.compile(r"(#,#*)?#*(0+)(?:\.(0+))?(%?)")
+
+_UNCOMPUTED = re.compile(rb'<c r="\w+"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 class _Cell:
@@ -34,9 +42,12 @@ class _Cell:
 
 def read_workbook(content: bytes, wanted: Wanted, where: str) -> list[Rows]:
     with _guarded(where):
-        size = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
-        if size > MAX_UNPACKED_BYTES:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise TaskError(f"{where} unpacks to over {MAX_UNPACKED_BYTES // 10**9} GB, the limit.")
+        parts = [name for name in archive.namelist() if name.startswith("xl/worksheets/sheet")]
+        if any(_UNCOMPUTED.search(archive.open(name).read(10**6)) for name in parts):
+            doubt(f"{where} has formulas without results, which read as empty. Save it from Excel.")
         with warnings.catch_warnings(action="ignore"):  # about styles that openpyxl would drop
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
     sheets = _chosen(book.worksheets, wanted, where)
@@ -59,6 +70,8 @@ def _chosen(sheets: list[Any], wanted: Wanted, where: str) -> list[Any]:
     tops = {sheet: list(itertools.islice(_grid(sheet, where), TOP)) for sheet in sheets}
     filled = [sheet for sheet in sheets if tops[sheet]] or sheets[:1]
     fitting = [sheet for sheet in filled if header_place(tops[sheet], wanted) is not None] or filled
+    if wanted.answers and any(split_in(sheet.title) for sheet in fitting):
+        fitting = [sheet for sheet in filled if sheet in fitting or split_in(sheet.title)]
     fitting = [sheet for sheet in fitting if sheet.sheet_state == "visible"] or fitting
     if len(fitting) == 1 or (wanted.answers and all(split_in(sheet.title) for sheet in fitting)):
         return fitting

@@ -35,19 +35,20 @@ def same_layers(scores: Alpha, seed: int, draw: int) -> Alpha:
 def other_embeddings(run: Run, tasks: Sequence[Task]) -> dict[str, dict[str, Embedding]]:
     """For each task, the embeddings of the others, starting from the next one in the list.
 
-    A task that has no other is given the built-in tasks.
+    Fewer than four tasks are followed by the built-in ones: the mean of one or two other tasks
+    would steer towards them.
     """
 
     def found(some: Sequence[Task]) -> dict[str, Embedding]:
         pairs = zip(some, run.embeddings([Fit(task) for task in some]), strict=True)
         return {task.name: own for task, own in pairs if not isinstance(own, Failed)}
 
-    embeddings = found(tasks)
-    if len(embeddings) == 1:
-        embeddings |= found([task for task in load_tasks("builtin") if task.name not in embeddings])
+    embeddings, spare = found(tasks), {}
+    if 0 < len(embeddings) < 4:
+        spare = found([task for task in load_tasks("builtin") if task.name not in embeddings])
     names = list(embeddings)
     return {
-        name: {other: embeddings[other] for other in names[i + 1 :] + names[:i]}
+        name: {other: embeddings[other] for other in names[i + 1 :] + names[:i]} | spare
         for i, name in enumerate(names)
     }
 

@@ -73,14 +73,14 @@ def faithfulness(
 
 
 def necessity(
-    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, draws: int = 10
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, draws: int = 19
 ) -> pd.DataFrame:
     """Few-shot test accuracy `intact`, and with heads mean-ablated at the prompt's last token.
 
     The heads are the short list (`chosen`), or as many from the same layers (`random`, the mean of
     `draws` draws, with their `least` and `most`). Their outputs become the mean over the other
     tasks' few-shot prompts. `p` is the share of the sets, the chosen one among them, that hurt at
-    least as much as it does.
+    least as much as it does, so it cannot be below 1 / (draws + 1).
     """
     require_count("draws", draws)
     lists, means, shots = listed(run, tasks, search), neutral_means(run, tasks), run.recipe.n_shots

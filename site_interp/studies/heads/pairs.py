@@ -25,17 +25,17 @@ def compare_tasks(
 ) -> pd.DataFrame:
     """A row for each head that any seed chose for either task, with how often, and a `verdict`.
 
-    A head is `first only` or `second only` where Fisher's one-sided test of the two counts gives
-    `p` ≤ 0.05, which takes three seeds or more. Otherwise it is `shared` if most seeds chose it for
-    both tasks, and else `unsettled`.
+    A head is `first only` or `second only` where Fisher's two-sided test of the two counts gives
+    `p` ≤ 0.05, which takes four seeds or more. Otherwise it is `shared` if most seeds chose it for
+    both tasks, and else `unsettled`. Each task has as many heads as its own short list.
     """
     sets, rows = seed_sets(run, [first, second], search, seeds), []
     counts = [own.sum(0) for own in sets.values()]
     for layer, head in np.argwhere(sum(counts)) if len(counts) == 2 else ():
         a, b = (int(count[layer, head]) for count in counts)
-        p = stats.hypergeom.sf(max(a, b) - 1, 2 * seeds, a + b, seeds)
+        p = stats.fisher_exact([[a, seeds - a], [b, seeds - b]]).pvalue
         verdict = "shared" if 2 * min(a, b) > seeds else "unsettled"
-        if p <= 0.05 + 1e-9:
+        if p <= 0.05:
             verdict = "first only" if a > b else "second only"
         where = (first.name, second.name, head_name(layer, head), layer, head)
         rows.append((*where, seeds, a, b, p, verdict))
