@@ -90,7 +90,7 @@ def fits(ledger: Ledger, asked: Sequence[FitJob]) -> list[Injection | Failed]:
                     raise result
                 _save(ledger, key, result, jobs[key].recipe, jobs[key].embedding is not None)
 
-    ledger.complete("fits", {key: job.task for key, job in jobs.items()}, plan, compute)
+    ledger.complete("fits", dict.fromkeys(jobs), plan, compute)
     return [key if isinstance(key, Failed) else _load(ledger, key, jobs[key].task) for key in keys]
 
 

@@ -54,7 +54,7 @@ class Ledger:
         plan: Callable[[list[str]], list[list[str]]],
         compute: Callable[[list[str]], None],
     ) -> None:
-        """See that each key is done. Processes share the work by the keys' tasks."""
+        """See that each key is done. Processes share the work by task or, without one, by key."""
         units = {k: self.key(t.name, t.fingerprint) if t else k for k, t in tasks.items()}
         if count := len(self.folder.missing(kind, list(units))):
             with progress_bar(kind.capitalize(), count, self.progress) as bar:
