@@ -1,15 +1,23 @@
 """Refits on embeddings without the task's content, and each chosen head's role."""
 
+from dataclasses import dataclass
+
 import site_interp as si
 from site_interp.cli import HeadOptions, run_script
 
 
-def main(options: HeadOptions) -> int:
+@dataclass(frozen=True, kw_only=True)
+class Options(HeadOptions):
+    refit_steps: int | None = None
+    """Steps of each refit, the task's own among them. By default --steps."""
+
+
+def main(options: Options) -> int:
     tasks, run = options.load_tasks(), options.open_run()
-    scores = si.studies.content_controls(run, tasks)
+    scores = si.studies.content_controls(run, tasks, steps=options.refit_steps)
     roles = si.studies.head_content(run, tasks, options.search)
     return options.publish([si.viz.content_controls(scores, roles)], run.failures)
 
 
 if __name__ == "__main__":
-    run_script(HeadOptions, main, __doc__)
+    run_script(Options, main, __doc__)

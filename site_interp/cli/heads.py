@@ -30,10 +30,11 @@ class Heads(RunOptions):
         for _, unaided in plain.iterrows():
             rows = path[path["task"] == unaided["task"]]
             if rows["chosen"].any():
-                self._print(rows.iloc[0], rows[rows["chosen"]].iloc[0], unaided)
+                self._print(rows, unaided)
         return exit_status(run.failures)
 
-    def _print(self, dense: "pd.Series", own: "pd.Series", unaided: "pd.Series") -> None:
+    def _print(self, path: "pd.DataFrame", unaided: "pd.Series") -> None:
+        dense, own = path.iloc[0], path[path["chosen"]].iloc[0]
         print(
             f"{own['task']}: {own['heads']} of {dense['heads']} heads, at λ = {own['sparsity']:g}\n"
             f"  {own['names'] or '(none)'}\n"
@@ -46,10 +47,16 @@ class Heads(RunOptions):
             cause = f"only {unaided['n']} validation items chose the list"
             print(f"warning: {own['task']}: {cause}, so the choice is noisy.", file=sys.stderr)
         if not own["keeps"]:
-            cure = "This is the most accurate one. Try lower --sparsities, or a lower --keep."
-            print(
-                f"warning: {own['task']}: no set on the path keeps {share}. {cure}", file=sys.stderr
+            longer = path[path["keeps"] & (path["sparsity"] > 0)]["heads"]
+            cause = f"no set on the path keeps {share}. Try lower --sparsities, or a lower --keep."
+            if len(longer):
+                cause = (
+                    f"it takes {longer.min()} heads to keep {share}. Raise --max-heads for them."
+                )
+            cause += (
+                f" This is the most accurate set of up to {self.search.longest(dense['heads'])}."
             )
+            print(f"warning: {own['task']}: {cause}", file=sys.stderr)
         elif unaided["accuracy"] >= self.search.keep * dense["valid_accuracy"]:
             cause = f"the model keeps {share} with no injection at all ({unaided['accuracy']:.1%})"
             print(f"warning: {own['task']}: {cause}, so the list says little.", file=sys.stderr)

@@ -121,8 +121,8 @@ class HeadSearch:
 
     keep: float = 0.95
     """The share of the dense fit's validation accuracy that the list must keep."""
-    max_share: float = 1.0
-    """The largest share of the model's heads that the list may hold."""
+    max_heads: int | None = None
+    """The longest list. By default a tenth of the model's heads, and at least 10."""
     sparsities: tuple[float, ...] = (0.005, 0.01, 0.02, 0.04, 0.08)
     """The path: values of λ, each of which adds λ·Σα to the loss of one fit."""
     sparse_steps: int = 100
@@ -131,17 +131,24 @@ class HeadSearch:
     """Their learning rate."""
     sparse_batch_size: int = 8
     """Their training examples a step."""
+    seed_prompts: int = 10
+    """Where seeds are compared, the most prompts M in the embedding of each further seed."""
 
     def __post_init__(self) -> None:
-        for name in ("keep", "max_share"):
-            if not (isinstance(value := getattr(self, name), Real) and 0 < float(value) <= 1):
-                raise OptionError(f"{name} must be above 0 and at most 1, not {value!r}.")
+        if not (isinstance(self.keep, Real) and 0 < float(self.keep) <= 1):
+            raise OptionError(f"keep must be above 0 and at most 1, not {self.keep!r}.")
+        require_count("seed_prompts", self.seed_prompts)
+        require_count("max_heads", 1 if self.max_heads is None else self.max_heads)
         path = self.sparsities if isinstance(self.sparsities, Iterable) else ()
         values = [float(v) if isinstance(v, Real) else math.nan for v in path]
         if not values or not all(0 < value < math.inf for value in values):
             raise OptionError(f"sparsities must list positive numbers, not {self.sparsities!r}.")
         vars(self)["sparsities"] = tuple(sorted(set(values)))
         self.recipe(Recipe())
+
+    def longest(self, total: int) -> int:
+        """The most heads of a list, in a model that has `total`."""
+        return self.max_heads or max(10, total // 10)
 
     def recipe(self, dense: Recipe) -> Recipe:
         """Of the sparse fits. They have four checkpoints after step 0."""

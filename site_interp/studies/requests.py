@@ -73,7 +73,7 @@ class Probe:
     task: Task
     injections: Sequence[Injection]
     _: KW_ONLY
-    split: Literal["valid", "test"]
+    split: Literal["train", "valid", "test"]
     limit: int
     n_shots: int = 0
     of: Literal["loss", "gradient"] = "loss"

@@ -117,6 +117,8 @@ def test_heads_prints_the_known_heads(tmp_path, capsys):
     args += ["--sparse-steps=30", "--sparse-batch-size=1", "--sparsities"]
     assert main([*args, "0.02"]) == 0
     assert "seven: 3 of 16 heads, at λ = 0.02\n  L0H2 L1H1 L1H5\n" in capsys.readouterr().out
+    assert main([*args, "0.02", "--max-heads=2"]) == 0
+    assert "it takes 3 heads to keep 95%" in capsys.readouterr().err
     assert main([*args, "20"]) == 0
     assert "no set on the path keeps 95%" in capsys.readouterr().err
 

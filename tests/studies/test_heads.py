@@ -13,6 +13,7 @@ import site_interp as si
 from site_interp.data.sampling import demonstrations
 from site_interp.studies import Fit, Probe, model_source
 from site_interp.studies.heads import baselines, pairs
+from site_interp.studies.heads.pruning import pruned
 from site_interp.studies.heads.stability import kappa
 from tests import planted, tiny
 from tests.planted import CARRIERS, NOISY, SEARCH
@@ -40,11 +41,16 @@ def test_the_path_shows_every_candidate_and_a_list_that_falls_short_says_so(know
     assert path[columns].to_numpy().tolist() == [
         [0, 16, False, 1, 1],
         [0.02, 3, True, 1, 1],
-        [0.02, 1, False, 0, 0],
         [20, 0, False, 0, 0],
     ]
-    capped = si.studies.short_lists(*known, dataclasses.replace(SEARCH, max_share=0.125))["seven"]
+    capped = si.studies.short_lists(*known, dataclasses.replace(SEARCH, max_heads=2))["seven"]
     assert len(capped.heads) <= 2 and not capped.keeps
+
+
+def test_pruning_drops_the_heads_that_are_not_needed(known):
+    run, (task, _) = known
+    every = run.injections([task])[task.name].top(16)
+    assert pruned(run, [(task, every)], 3)[0].heads() == KNOWN
 
 
 def test_effects_and_gradients_are_those_of_the_reference(each, task, tmp_path):

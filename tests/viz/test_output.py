@@ -40,7 +40,7 @@ def study(tmp_path_factory):
         viz.training_dynamics(studies.training_dynamics(run, tasks)),
         viz.ablations(studies.ablations(run, tasks, shots=[0, 1], prompts=[1], templates=[1])),
     ]
-    asked = run, tasks, si.HeadSearch(sparsities=(0.01,), sparse_steps=2, max_share=0.2)
+    asked = run, tasks, si.HeadSearch(sparsities=(0.01,), sparse_steps=2, max_heads=3)
     curves = studies.faithfulness(*asked, scores={NASTY: np.ones((2, 8))}, draws=1, items=2)
     times, overlap = (study(*asked, seeds=2) for study in (studies.stability, studies.seed_overlap))
     pair = studies.compare_tasks(run, *tasks[:2], asked[2], seeds=2)

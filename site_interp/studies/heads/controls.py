@@ -23,15 +23,17 @@ _CONTROLS = ("own", "zero", "zero-shot mean", "other task", "shuffled labels")
 _CHANGES = ("released", "zeroed", "neutral")
 
 
-def content_controls(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
+def content_controls(run: Run, tasks: Sequence[Task], *, steps: int | None = None) -> pd.DataFrame:
     """α refitted, with the run's recipe, on embeddings that lack the task's content.
 
     In the form of `main_results`, with `gain` over the task's `own` embedding. The other task is
-    the next in the list, and is named in `other_task`.
+    the next in the list, and is named in `other_task`. With `steps`, every fit takes that many,
+    the own one too.
     """
     dense = run.injections(tasks)
     usable = [task for task in tasks if isinstance(dense[task.name], Injection)]
     others = other_embeddings(run, tasks)
+    recipe = run.recipe if steps is None else dataclasses.replace(run.recipe, steps=steps)
     zero_shot = dataclasses.replace(run.recipe, n_shots=0)
     plain = run.embeddings([Fit(task, recipe=zero_shot) for task in usable])
     shuffled = run.embeddings([Fit(shuffled_labels(task, run.seed)) for task in usable])
@@ -40,7 +42,7 @@ def content_controls(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
         other = next(iter(others[task.name].values()))
         embeddings: list[Embedding | Failed | None]
         embeddings = [None, torch.zeros_like(other), found[0], other, found[1]]
-        asked += [Fit(task, embedding=embedding) for embedding in embeddings]
+        asked += [Fit(task, recipe=recipe, embedding=embedding) for embedding in embeddings]
     refitted, trials = iter(run.fits(asked)), []
     for task in tasks:
         own = dense[task.name]

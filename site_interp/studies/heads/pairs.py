@@ -27,7 +27,7 @@ def compare_tasks(
 
     A head is `first only` or `second only` where Fisher's two-sided test of the two counts gives
     `p` ≤ 0.05, which takes four seeds or more. Otherwise it is `shared` if most seeds chose it for
-    both tasks, and else `unsettled`. Each task has as many heads as its own short list.
+    both tasks, and else `unsettled`. Each task is fitted at its own list's λ.
     """
     sets, rows = seed_sets(run, [first, second], search, seeds), []
     counts = [own.sum(0) for own in sets.values()]

@@ -1,8 +1,8 @@
 """What is the smallest set of heads that does the task?
 
-Each λ of a path gives a fit, and its heads with α > 0.5 are a candidate. A candidate that holds
-over a tenth of the model's heads gives a second one, cut to that tenth. The short list is the
-smallest candidate that, injected hard, keeps the asked share of the dense fit's validation
+Each λ of a path gives a fit, and its heads with α > 0.5 are a candidate. Of those that are longer
+than a list may be, the shortest is pruned to that length, as one more candidate. The short list is
+the smallest candidate that, injected hard, keeps the asked share of the dense fit's validation
 accuracy. Test items play no part in the choice.
 """
 
@@ -17,6 +17,7 @@ from site_interp.data.recipe import HeadSearch
 from site_interp.data.task import Task, by_name
 from site_interp.interventions.injection import Injection
 from site_interp.studies.comparisons import labelled, prompted
+from site_interp.studies.heads.pruning import pruned
 from site_interp.studies.requests import Failed, Fit, Trial, derived
 from site_interp.studies.run import Run
 from site_interp.studies.summaries import compare, with_intervals
@@ -55,9 +56,9 @@ class ShortList:
 def short_lists(
     run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT
 ) -> dict[str, ShortList | Failed]:
-    """Each task's short list. Where no candidate keeps the share, it is the most accurate one."""
+    """Each task's short list. Where no short candidate keeps the share, the most accurate."""
     return {
-        name: found if isinstance(found, Failed) else _choose(found)
+        name: found if isinstance(found, Failed) else _choose(found, search)
         for name, found in _candidates(run, tasks, search).items()
     }
 
@@ -82,7 +83,7 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
         labels |= {"heads": found[0].fit.alpha.numel(), "keeps": True}
         labels |= {"valid_accuracy": found[0].dense_valid_accuracy}
         trials.append(Trial(task, dense[task.name], labels=labels))
-        chosen = _choose(found)
+        chosen = _choose(found, search)
         for own in found:
             labels = {"sparsity": own.sparsity, "heads": len(own.heads)}
             labels |= {"names": " ".join(own.heads), "chosen": own is chosen, "keeps": own.keeps}
@@ -119,45 +120,64 @@ def sparse_heads(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) 
 def _candidates(
     run: Run, tasks: Sequence[Task], search: HeadSearch
 ) -> dict[str, list[ShortList] | Failed]:
-    named, dense, recipe = by_name(tasks), run.injections(tasks), search.recipe(run.recipe)
-    found: dict[str, list[ShortList] | Failed] = {
+    dense, paths = run.injections(tasks), _paths(run, tasks, search)
+    sets = {
+        name: [(fit, fit.hard()) for fit in path]
+        for name, path in paths.items()
+        if isinstance(path, list)
+    }
+    named, nearest = by_name(tasks), {}
+    length = search.longest(next((own[0][0].alpha.numel() for own in sets.values()), 0))
+    for name, own in sets.items():
+        if long := [fit for fit, _ in own if len(fit.heads()) > length]:
+            nearest[name] = min(long, key=lambda fit: len(fit.heads()))
+    cut = pruned(run, [(named[name], fit.hard()) for name, fit in nearest.items()], length)
+    failed = {name: path for name, path in paths.items() if isinstance(path, Failed)}
+    for (name, fit), short in zip(nearest.items(), cut, strict=True):
+        if isinstance(short, Failed):
+            failed[name] = short
+        else:
+            sets[name].append((fit, short))
+
+    trials = [
+        Trial(named[name], injection, split="valid", exact=False)
+        for name, own in sets.items()
+        for injection in (dense[name], *(hard for _, hard in own))
+    ]
+    found: dict[str, list[ShortList] | Failed] = {}
+    for name, rows in run.score(trials).groupby("task") if trials else ():
+        whole, *accuracies = rows["accuracy"]
+        found[name] = [
+            ShortList(hard, fit, accuracy, whole, accuracy >= search.keep * whole - 1e-9)
+            for (fit, hard), accuracy in zip(sets[name], accuracies, strict=True)
+        ]
+        if not rows["n"].all():
+            failed[name] = Failed(rows["error"].max())
+    return {name: failed.get(name) or found[name] for name in named}
+
+
+def _paths(
+    run: Run, tasks: Sequence[Task], search: HeadSearch
+) -> dict[str, list[Injection] | Failed]:
+    """Each task's fit at every λ, or the first failure among those and its dense fit."""
+    dense, recipe = run.injections(tasks), search.recipe(run.recipe)
+    paths: dict[str, list[Injection] | Failed] = {
         name: own if isinstance(own, Failed) else [] for name, own in dense.items()
     }
     asked = [
         Fit(task, recipe=recipe, sparsity=sparsity)
-        for name, task in named.items()
-        if not isinstance(found[name], Failed)
+        for task in tasks
+        if isinstance(dense[task.name], Injection)
         for sparsity in search.sparsities
     ]
-    trials = [Trial(task, dense[name], split="valid", exact=False) for name, task in named.items()]
-    origins = []
     for fit, result in zip(asked, run.fits(asked), strict=True):
-        if isinstance(result, Failed):
-            found[fit.task.name] = result
-            continue
-        for size in _sizes(result, search):
-            trials.append(Trial(fit.task, result.top(size), split="valid", exact=False))
-            origins.append(result)
-    scores = run.score(trials)
-    for row in scores[scores["n"] == 0].itertuples():
-        found[row.task] = Failed(row.error)
-    whole = dict(zip(named, scores["accuracy"], strict=False))
-    rest = zip(trials[len(named) :], origins, scores["accuracy"][len(named) :], strict=True)
-    for trial, origin, accuracy in rest:
-        own, reference = found[trial.task.name], whole[trial.task.name]
-        if isinstance(own, list) and isinstance(trial.injection, Injection):
-            keeps = accuracy >= search.keep * reference - 1e-9
-            own.append(ShortList(trial.injection, origin, accuracy, reference, keeps))
-    return found
+        if isinstance(path := paths[fit.task.name], list):
+            paths[fit.task.name] = result if isinstance(result, Failed) else [*path, result]
+    return paths
 
 
-def _sizes(fit: Injection, search: HeadSearch) -> list[int]:
-    total = fit.alpha.numel()
-    most = min(len(fit.heads()), max(1, int(search.max_share * total + 1e-9)))
-    return list(dict.fromkeys([most, min(most, max(1, total // 10))]))
-
-
-def _choose(candidates: list[ShortList]) -> ShortList:
-    if keeping := [own for own in candidates if own.keeps]:
+def _choose(candidates: list[ShortList], search: HeadSearch) -> ShortList:
+    short = [own for own in candidates if len(own.heads) <= search.longest(own.fit.alpha.numel())]
+    if keeping := [own for own in short if own.keeps]:
         return min(keeping, key=lambda own: (len(own.heads), -own.valid_accuracy))
-    return min(candidates, key=lambda own: (-own.valid_accuracy, len(own.heads)))
+    return min(short, key=lambda own: (-own.valid_accuracy, len(own.heads)))

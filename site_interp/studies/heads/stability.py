@@ -1,5 +1,6 @@
 """Would another seed choose the same heads, and would noise choose heads too?"""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ def stability(
     """A row for each task and head: how many of the `seeds` chose it (`times`), and their share.
 
     Each seed draws its own embedding and examples, and is fitted at the short list's λ. It chooses
-    as many heads as the short list has, those of highest α. The first seed is the run's.
+    the heads with α > 0.5. The first seed is the run's.
     """
     rows = [
         (task, head_name(layer, head), layer, head, seeds, int(times), times / seeds)
@@ -40,13 +41,13 @@ def stability(
 def seed_overlap(
     run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, *, seeds: int = SEEDS
 ) -> pd.DataFrame:
-    """For each task and pair of seeds: the heads in `common`, those due by `chance`, and κ."""
+    """By task and pair of seeds: their mean `heads`, those in `common`, by `chance`, and κ."""
     rows = [
         (
             task,
             run.seed + i,
             run.seed + j,
-            int(a.sum()),
+            (a.sum() + b.sum()) / 2,
             int((a & b).sum()),
             _chance(a, b),
             kappa(a, b),
@@ -76,16 +77,17 @@ def seed_sets(run: Run, tasks: Sequence[Task], search: HeadSearch, seeds: int) -
     """The heads that each seed chooses, by task. A task that failed under any seed is left out."""
     require_count("seeds", seeds, 2)
     lists, recipe = listed(run, tasks, search), search.recipe(run.recipe)
+    further = dataclasses.replace(recipe, n_prompts=min(recipe.n_prompts, search.seed_prompts))
     asked = [
-        Fit(task, recipe=recipe, sparsity=own.sparsity, seed=run.seed + i)
+        Fit(task, recipe=further if i else recipe, sparsity=own.sparsity, seed=run.seed + i)
         for task, own in lists
         for i in range(seeds)
     ]
     results, found = iter(run.fits(asked)), {}
-    for task, own in lists:
+    for task, _ in lists:
         fits = [fit for fit in itertools.islice(results, seeds) if isinstance(fit, Injection)]
         if len(fits) == seeds:
-            found[task.name] = np.stack([fit.top(len(own.heads)).alpha > 0 for fit in fits])
+            found[task.name] = np.stack([fit.alpha > 0.5 for fit in fits])
     return found
 
 
