@@ -123,7 +123,7 @@ class HeadSearch:
     """The share of the dense fit's validation accuracy that the list must keep."""
     max_heads: int | None = None
     """The longest list. By default a tenth of the model's heads, and at least 10."""
-    sparsities: tuple[float, ...] = (0.005, 0.01, 0.02, 0.04, 0.08)
+    sparsities: tuple[float, ...] = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.08)
     """The path: values of λ, each of which adds λ·Σα to the loss of one fit."""
     sparse_steps: int = 100
     """Adam steps of those fits."""
