@@ -61,12 +61,13 @@ class Exam:
         if self.max_new_tokens is None and not self.task.paper_scoring:
             return max([limit, *(length + _SPARE for length in lengths.values())])
         if long := [number for number, length in lengths.items() if length > limit]:
-            fault = f"{self._label(long[0])} has an answer of {lengths[long[0]]} tokens"
-            fault += f", and max_new_tokens is {limit}."
-            if not self.task.paper_scoring:
-                raise TaskError(f"{fault} Raise it, or leave it out.")
-            message = f"{fault} Such answers ({len(long)}) count as wrong, as in the paper."
-            warnings.warn(message, TaskWarning, stacklevel=2)
+            warnings.warn(
+                f"{self._label(long[0])} has an answer of {lengths[long[0]]} tokens, and decoding "
+                f"stops after {limit}. Such answers ({len(long)}) count as wrong; a higher "
+                "max_new_tokens lets them be reached.",
+                TaskWarning,
+                stacklevel=2,
+            )
         return limit
 
     def prompt(self, prompter: Prompter, item: int, new_tokens: int = 1) -> Tokens:

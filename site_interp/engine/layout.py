@@ -63,7 +63,7 @@ def plan(
 
     `runs` holds the lengths of the runs of tokens that must each stay within one pass.
     """
-    ends = np.arange(0, len(paths) + 1, width or 1) if runs is None else np.cumsum([0, *runs])
+    ends = np.r_[0 : len(paths) : width or 1, len(paths)] if runs is None else np.cumsum([0, *runs])
     depth = np.array([len(path) for path in paths], dtype=np.int64)
     # Keys that each token adds to a lane that holds the token before it.
     added = depth - np.array([0, *map(shared_length, paths, paths[1:])])

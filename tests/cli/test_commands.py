@@ -55,7 +55,7 @@ def test_fit_evaluate_and_generate(quick, model_folder, task, capsys):
     assert capsys.readouterr().out == "\n".join(answers) + "\n"
 
     Path("t.json").write_text(json.dumps([["cat", answers[0]]] * 20))
-    assert main(["evaluate", "t.json", *use, "--limit", "3"]) == 0
+    assert main(["evaluate", "t.json", *use, "--limit", "3", "--max-new-tokens", "20"]) == 0
     assert "accuracy 100.0%, exact 100.0%, n = 3" in capsys.readouterr().out
 
 

@@ -75,13 +75,13 @@ def test_fit_gives_the_warnings(model):
     assert len(expected) == 2
 
 
-def test_a_long_answer_is_reached_or_refused():
+def test_a_long_answer_is_reached_or_warned_of():
     model = planted.pair().model  # which says 0 for ever
     task = si.Task("t", [], [], [("cat", "0" * 30)])
     assert si.evaluate(model, task).accuracy == 1
-    with pytest.raises(si.TaskError, match=r"example 1 has an answer of \d+ tokens"):
+    with pytest.warns(si.TaskWarning, match=r"example 1 has an answer of \d+ tokens"):
         si.evaluate(model, task, max_new_tokens=20)
-    with pytest.warns(si.TaskWarning, match="count as wrong, as in the paper"):
+    with pytest.warns(si.TaskWarning, match="stops after 20"):
         si.evaluate(model, si.Task("t", [], [], task.test, paper_scoring=True))
     with pytest.warns(si.TaskWarning, match="1 of 1 answers had not ended"):
         si.generate(model, ["cat"])
