@@ -33,7 +33,10 @@ class Check(PromptOptions):
     def execute(self) -> int:
         tasks, template = si.load_tasks(self.tasks, **self.read_options()), self.full_template()
         options = {"template": template, "seed": self.seed, **vars(self.recipe)}
-        checks = [si.check(self.model, task, **options) for task in tasks]
+        from site_interp.engine.loading import load_vocabulary
+
+        vocabulary = load_vocabulary(self.model)
+        checks = [si.check(vocabulary, task, **options) for task in tasks]
         print(*checks, sep="\n\n")
         return int(not all(check.ok for check in checks))
 

@@ -47,7 +47,7 @@ class Study(CompareOptions, HeadOptions):
         similarity = studies.task_similarity(run, tasks)
         sections = [
             viz.main_results(main.reset_index(drop=True)),
-            viz.cross_task(studies.cross_task(run, tasks), order=self.order),
+            viz.cross_task(similarity.drop(columns="similarity"), order=self.order),
             viz.task_similarity(similarity, studies.predicts_transfer(similarity)),
             viz.alpha_distribution(studies.alpha_distribution(run, tasks)),
             viz.hard_injection(hard),

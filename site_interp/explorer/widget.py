@@ -18,7 +18,7 @@ from site_interp.studies.heads.sparse import ShortList
 from site_interp.studies.requests import Failed
 from site_interp.studies.run import Run
 from site_interp.viz.heads import card as card_plot
-from site_interp.viz.style import SCALE, styled
+from site_interp.viz.style import RED, SCALE, styled
 
 
 class Explorer(widgets.VBox):
@@ -99,7 +99,7 @@ class Explorer(widgets.VBox):
                     message = str(error)
         finally:
             self._busy = False
-            self.status.value = f'<span style="color:#D55E00">{html.escape(message)}</span>'
+            self.status.value = f'<span style="color:{RED}">{html.escape(message)}</span>'
 
     def _clicked(self, trace: Any, points: Any, state: Any) -> None:
         if points.xs:
@@ -158,7 +158,7 @@ def _empty_map() -> go.FigureWidget:
         hovertemplate="L%{x}H%{y}: α = %{z:.3f}<extra></extra>",
     )
     dots = go.Scatter(mode="markers", marker={"color": "black", "size": 4}, hoverinfo="skip")
-    frame = go.Scatter(mode="lines", line={"color": "#D55E00", "width": 3}, hoverinfo="skip")
+    frame = go.Scatter(mode="lines", line={"color": RED, "width": 3}, hoverinfo="skip")
     figure = go.FigureWidget([heatmap, dots, frame])
     figure.update_xaxes(title="Layer", fixedrange=True).update_yaxes(title="Head", fixedrange=True)
     return styled(figure, 860, 270, showlegend=False, margin={"l": 60, "r": 20, "t": 15, "b": 45})

@@ -54,8 +54,8 @@ def attach(
     tracker = _PromptTracker(getattr(model.tokenizer, "pad_token_id", None))
     onward = torch.tensor([[injection.scope == "from_last_prompt"] for injection in rows])
     vectors = {i: own for i, own in enumerate(rows) if own.method == "fv"}
-    embedding = torch.stack([injection.embedding for injection in rows]).unsqueeze(1)
-    alpha = torch.stack([own.alpha * (own.method != "fv") for own in rows]).unsqueeze(1)
+    embedding = torch.stack([injection.embedding for injection in rows])
+    alpha = torch.stack([own.alpha * (own.method != "fv") for own in rows])
 
     def active(x: Z | Residual) -> Bool[Tensor, "batch pos"]:
         if isinstance(injections, Sequence) and len(rows) != len(x):
@@ -64,15 +64,18 @@ def attach(
         return (after == 0) | (onward & (after > 0))
 
     def inject(z: Z, hook: Any, *, layer: int) -> Z | None:
-        if not (where := active(z)).any():
+        row, position = active(z).nonzero(as_tuple=True)
+        if not len(row):
             return None
-        return blend(z, embedding[:, :, layer], alpha[:, :, layer] * where.unsqueeze(-1))
+        own = row if len(rows) > 1 else torch.zeros_like(row)
+        blended = blend(z[row, position], embedding[own, layer], alpha[own, layer])
+        return z.index_put((row.to(z.device), position.to(z.device)), blended)
 
     def add(x: Residual, hook: Any, *, table: Float[Tensor, "batch 1 d_model"]) -> Residual:
         return shift(x, table * active(x).unsqueeze(-1))
 
     module = model.original_model
-    gates = range(alpha.shape[2]) if len(vectors) < len(rows) else ()
+    gates = range(alpha.shape[1]) if len(vectors) < len(rows) else ()
     hooks: list[Hook] = [(z_name(i), functools.partial(inject, layer=i)) for i in gates]
     hooks += [
         (residual_name(i), functools.partial(add, table=t))

@@ -63,8 +63,8 @@ class FunctionVector(Injection):
         add = partial(add_hook, vector=self._vector, positions=positions)
         return [(residual_name(self._layer), add)]
 
-    def own_tensors(self) -> dict[str, Tensor]:
-        return super().own_tensors() | {
+    def _own_tensors(self) -> dict[str, Tensor]:
+        return super()._own_tensors() | {
             "vector": self.vector,
             "indirect_effect": self.indirect_effect,
         }

@@ -177,7 +177,7 @@ class Injection:
                 "(--allow-other-model)."
             )
 
-    def own_tensors(self) -> dict[str, Tensor]:
+    def _own_tensors(self) -> dict[str, Tensor]:
         """Those that decide what it does, by their names in its file."""
         return {"embedding": self.embedding, "alpha": self.alpha}
 
@@ -186,7 +186,7 @@ class Injection:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
-        tensors = self.own_tensors()
+        tensors = self._own_tensors()
         tensors |= {f"checkpoint.{step}": alpha for step, alpha in self._checkpoints.items()}
         details = {
             "method": self._method,

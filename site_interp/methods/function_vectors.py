@@ -9,6 +9,7 @@
    one block's output, at the last prompt token and at every generated token.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 
@@ -57,7 +58,16 @@ def fit_function_vector(
                 f"heads, and blocks 0 to {layers - 1}."
             )
         prompter = Prompter(model, template)
-        kept = _known_items(model, task, template, seed, recipe, options, token_budget)
+        exam = Exam(
+            task=task,
+            template=template,
+            split="valid",
+            limit=recipe.n_valid,
+            seed=seed,
+            n_shots=recipe.n_shots,
+            demo_sets=options.fv_demo_sets,
+        )
+        kept = _known_items(model, exam, token_budget)
 
         def prompt(purpose: str, number: int) -> tuple[Tokens, Tokens]:
             *shots, query = drawn_examples(task, kept, recipe.n_shots, seed, purpose, number)
@@ -75,9 +85,9 @@ def fit_function_vector(
         vector = sum(written_by(model, i, z) for i, z in enumerate(means * chosen.unsqueeze(-1)))
         assert isinstance(vector, Tensor)
         if layer == "best":
-            exam = Exam(task=task, template=template, split="valid", limit=recipe.n_valid)
+            zero_shot = dataclasses.replace(exam, n_shots=0)
             every = added(vector.expand(layers, -1), range(layers))
-            losses = target_losses(model, *exam_items(model, exam), every, token_budget)
+            losses = target_losses(model, *exam_items(model, zero_shot), every, token_budget)
             layer = int(losses.mean(0).argmin())
     settings = options.of("fv", recipe) | {"kept": len(kept)}
     made = record(model, task, template, seed, settings)
@@ -113,34 +123,17 @@ def drawn_examples(
     return [*shots, kept[without_replacement(len(kept), 1, seed, f"{name}/query")[0]]]
 
 
-def _known_items(
-    model: TransformerBridge,
-    task: Task,
-    template: Template,
-    seed: int,
-    recipe: Recipe,
-    options: Baselines,
-    token_budget: int,
-) -> Sequence[Example]:
+def _known_items(model: TransformerBridge, exam: Exam, token_budget: int) -> Sequence[Example]:
     def right(logits: Logits, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         return (logits.argmax(-1).cpu() == targets).float()
 
-    exam = Exam(
-        task=task,
-        template=template,
-        split="valid",
-        limit=recipe.n_valid,
-        seed=seed,
-        n_shots=recipe.n_shots,
-        demo_sets=options.fv_demo_sets,
-    )
-    plain, items = of_injections(model, [None]), task.items("valid", recipe.n_valid)
+    plain, items = of_injections(model, [None]), exam.task.items(exam.split, exam.limit)
     hits = target_losses(model, *exam_items(model, exam), plain, token_budget, right)
     if kept := [item for item, hit in zip(items, hits[:, 0], strict=True) if hit]:
         return kept
     warnings.warn(
-        f"{task.name}: the model gets no validation item right with {recipe.n_shots} shots, so the "
-        "function vector is taken from all of them.",
+        f"{exam.task.name}: the model gets no validation item right with {exam.n_shots} shots, so "
+        "the function vector is taken from all of them.",
         TaskWarning,
         stacklevel=2,
     )

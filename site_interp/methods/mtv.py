@@ -7,7 +7,6 @@ from the final probabilities, the one with the lowest validation loss is kept. I
 at the last prompt token and at every generated token.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -50,7 +49,7 @@ def fit_mtv(
     """Its `checkpoints` hold the final probabilities."""
     count, last = options.mtv_masks, options.mtv_steps
     with running(model, token_budget), progress_bar("Fitting MTV", last, progress, "step") as bar:
-        drawing = dataclasses.replace(Recipe(), steps=last, n_valid=recipe.n_valid)
+        drawing = Recipe(steps=last, n_valid=recipe.n_valid)
         problem = Problem.of(model, [task], template, drawing, seed, 0.0)
         placed = embedding[None].to(input_device(model))
 

@@ -79,7 +79,10 @@ def fits(ledger: Ledger, asked: Sequence[FitJob]) -> list[Injection | Failed]:
         model, specs = ledger.source.bridge, {}
         for key in group:
             with ledger.recording(key):
-                specs[key] = _spec(model, jobs[key], found[key])
+                job, spec = jobs[key], _spec(jobs[key], found[key])
+                # Checked alone, so that one task's fault does not stop the group that it joins.
+                Problem.of(model, [job.task], job.template, job.recipe, job.seed, job.sparsity)
+                specs[key] = spec
         try:
             results = site.fit_all(model, specs.values(), **_options(ledger, training(group[0])))
         except FitError as error:
@@ -131,15 +134,7 @@ def _fit_baseline(
     ledger: Ledger, key: str, job: FitJob, embedding: Embedding | Failed | None
 ) -> None:
     with ledger.recording(key):
-        if isinstance(embedding, Failed):
-            raise TaskError(embedding.message)
-        spec = site.FitSpec(
-            job.task,
-            seed=job.seed,
-            sparsity=job.sparsity,
-            embedding=embedding,
-            template=job.template,
-        )
+        spec = _spec(job, embedding)
         settings = (job.method, job.recipe, job.baselines, ledger.token_budget, ledger.progress)
         fit_by(ledger.source.bridge, [spec], *settings)[0].save(ledger.folder.path("fits", key))
 
@@ -148,11 +143,9 @@ def _options(ledger: Ledger, recipe: Recipe) -> dict[str, Any]:
     return {"token_budget": ledger.token_budget, "progress": ledger.progress, **vars(recipe)}
 
 
-def _spec(model: Any, job: FitJob, embedding: Embedding | Failed) -> site.FitSpec:
-    """Checked alone, so that one task's fault does not stop the group that it joins."""
+def _spec(job: FitJob, embedding: Embedding | Failed | None) -> site.FitSpec:
     if isinstance(embedding, Failed):
         raise TaskError(embedding.message)
-    Problem.of(model, [job.task], job.template, job.recipe, job.seed, job.sparsity)
     return site.FitSpec(
         job.task, seed=job.seed, sparsity=job.sparsity, embedding=embedding, template=job.template
     )

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from site_interp.data.heads import head_name
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.style import BLUE, GREY, SCALE, Panels
 from site_interp.viz.tables import Cell, Table
@@ -15,7 +16,7 @@ def alpha_distribution(alphas: pd.DataFrame) -> Section:
     """From `studies.alpha_distribution`."""
     if alphas.empty:
         return Section(_TITLE)
-    named = alphas.assign(name="L" + alphas["layer"].astype(str) + "H" + alphas["head"].astype(str))
+    named = alphas.assign(name=list(map(head_name, alphas["layer"], alphas["head"])))
     wide = named.pivot(index="task", columns="name", values="alpha")
     wide = wide.loc[named["task"].unique(), named["name"].unique()]
     ordered = pd.DataFrame(-np.sort(-wide.to_numpy()), wide.index, range(1, wide.shape[1] + 1))

@@ -120,7 +120,8 @@ def sparse_heads(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) 
 def _candidates(
     run: Run, tasks: Sequence[Task], search: HeadSearch
 ) -> dict[str, list[ShortList] | Failed]:
-    dense, paths = run.injections(tasks), _paths(run, tasks, search)
+    dense = run.injections(tasks)
+    paths = _paths(run, tasks, dense, search)
     sets = {
         name: [(fit, fit.hard()) for fit in path]
         for name, path in paths.items()
@@ -157,10 +158,10 @@ def _candidates(
 
 
 def _paths(
-    run: Run, tasks: Sequence[Task], search: HeadSearch
+    run: Run, tasks: Sequence[Task], dense: dict[str, Injection | Failed], search: HeadSearch
 ) -> dict[str, list[Injection] | Failed]:
     """Each task's fit at every λ, or the first failure among those and its dense fit."""
-    dense, recipe = run.injections(tasks), search.recipe(run.recipe)
+    recipe = search.recipe(run.recipe)
     paths: dict[str, list[Injection] | Failed] = {
         name: own if isinstance(own, Failed) else [] for name, own in dense.items()
     }

@@ -1,4 +1,4 @@
-"""One head's card, and the map that it is picked from."""
+"""One head's card."""
 
 import html
 
