@@ -2,6 +2,7 @@ from . import cli as cli
 from . import explorer as explorer
 from . import studies as studies
 from . import viz as viz
+from .data.cluster import Workers as Workers
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
@@ -22,12 +23,14 @@ from .engine.generation import generate as generate
 from .engine.loading import load_model as load_model
 from .engine.optimize import Optimized as Optimized
 from .engine.optimize import optimize_hooks as optimize_hooks
+from .errors import ClusterError as ClusterError
 from .errors import ContextError as ContextError
 from .errors import FitError as FitError
 from .errors import ModelError as ModelError
 from .errors import ModelMismatchError as ModelMismatchError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import OptionError as OptionError
+from .errors import OutOfMemoryError as OutOfMemoryError
 from .errors import SiteError as SiteError
 from .errors import StorageError as StorageError
 from .errors import TaskError as TaskError

@@ -1,7 +1,10 @@
 """Errors that a user can mend. Each message names the cause and, where there is one, the cure."""
 
+import errno
 from collections.abc import Sequence
 from typing import Any
+
+_NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
 
 
 class SiteError(Exception):
@@ -36,6 +39,14 @@ class NonFiniteError(SiteError):
     """A loss, gradient or activation turned NaN or infinite."""
 
 
+class OutOfMemoryError(SiteError):
+    """The model, or a job under the lowest token budget, does not fit in memory."""
+
+
+class ClusterError(SiteError):
+    """A Ray cluster cannot be reached, or cannot do the work."""
+
+
 class FitError(SiteError):
     """Some of several fits failed. `results` holds each one's injection or error, in order."""
 
@@ -46,6 +57,13 @@ class FitError(SiteError):
 
 class TaskWarning(UserWarning):
     """Something about a task's data, or its answers, that makes a result doubtful."""
+
+
+def ran_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this is how Python, the system or one of torch's devices says so."""
+    if isinstance(error, RuntimeError):
+        return any(sign in str(error).lower() for sign in _NO_MEMORY)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

@@ -17,7 +17,8 @@ class Reference:
         self.tokenizer = tokenizer
         self.query_format, self.end = pair.split(" {y}")
         self.heads = model.config.get_text_config().num_attention_heads
-        self.projections = [m for name, m in model.named_modules() if name.endswith(PROJECTIONS)]
+        text = [(name, m) for name, m in model.named_modules() if "vision" not in name]
+        self.projections = [m for name, m in text if name.endswith(PROJECTIONS)]
 
     def query(self, x):
         return self.query_format.replace("{x}", x)

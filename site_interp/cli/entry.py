@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 import tyro
 
-from site_interp.cli import answers, commands, heads, study
-from site_interp.errors import SiteError
+from site_interp.cli import answers, commands, heads, inspection, study, sweep
+from site_interp.errors import SiteError, ran_out_of_memory
 
 T = TypeVar("T")
 _COMMANDS: dict[str, Any] = {
@@ -20,8 +20,10 @@ _COMMANDS: dict[str, Any] = {
     "fit": commands.Fit,
     "evaluate": answers.Evaluate,
     "generate": answers.Generate,
+    "inspect": inspection.Inspect,
     "heads": heads.Heads,
     "study": study.Study,
+    "sweep": sweep.Sweep,
 }
 _STYLE = (tyro.conf.OmitArgPrefixes,)
 
@@ -59,9 +61,12 @@ def _guarded(action: Callable[[], int]) -> int:
             _say("error", error)
             return 1
         except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            if not ran_out_of_memory(error):
                 raise
-            _say("error", "Out of memory. Try --dtype bfloat16, or a lower --token-budget.")
+            _say(
+                "error",
+                "Out of memory. Try --dtype bfloat16, --quantization nf4 or --device-map auto.",
+            )
             return 1
         except KeyboardInterrupt:
             _say("stopped", "interrupted")

@@ -37,16 +37,34 @@ class EngineOptions:
     """cpu, cuda, cuda:N or mps. By default the best one present."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The precision of the model's weights."""
+    quantization: Literal["nf4"] | None = None
+    """Hold the blocks' weights in 4 bits. It needs the nf4 extra."""
+    device_map: str | None = None
+    """Spread the model over GPUs, the CPU and disk: auto, balanced, sequential, or JSON."""
+    max_memory: tuple[str, ...] = ()
+    """What --device-map may use of each device, such as 0=70GiB cpu=200GiB."""
     token_budget: int = TOKEN_BUDGET
-    """Tokens whose keys and values are held at once. Lower it to use less memory."""
+    """Tokens whose keys and values are held at once. It is halved if memory runs out."""
     progress: bool = True
     """Show progress bars."""
 
     def engine(self) -> dict[str, Any]:
         return {"token_budget": self.token_budget, "progress": self.progress}
 
+    def loading(self) -> dict[str, Any]:
+        """The options of `load_model`."""
+        if not all("=" in limit for limit in self.max_memory):
+            raise OptionError("--max-memory takes pairs such as 0=70GiB cpu=200GiB.")
+        limits = dict(limit.split("=", 1) for limit in self.max_memory)
+        placing = {
+            "device": self.device,
+            "device_map": self.device_map,
+            "max_memory": limits or None,
+        }
+        return placing | {"dtype": self.dtype, "quantization": self.quantization}
+
     def load(self, model: str) -> Any:
-        return si.load_model(model, device=self.device, dtype=self.dtype)
+        return si.load_model(model, **self.loading())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,18 +112,13 @@ class RunOptions(FitOptions):
 
     def open_run(self, model: str | None = None, **options: Any) -> "Run":
         """The run of these options, or the same for another model."""
-        return si.Run(
-            self.run,
-            model or self.model,
-            seed=self.seed,
-            limit=self.limit,
-            recipe=self.recipe,
-            baselines=self.baselines,
-            template=self.full_template(),
-            device=self.device,
-            dtype=self.dtype,
-            **self.engine() | options,
-        )
+        own: dict[str, Any] = {"seed": self.seed, "template": self.full_template()}
+        return si.Run(self.run, model or self.model, **self.run_options() | own | options)
+
+    def run_options(self) -> dict[str, Any]:
+        """Those of `Run` that do not vary in a sweep."""
+        own = {"limit": self.limit, "recipe": self.recipe, "baselines": self.baselines}
+        return self.loading() | self.engine() | own
 
 
 @dataclass(frozen=True, kw_only=True)

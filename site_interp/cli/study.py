@@ -93,7 +93,7 @@ class Study(CompareOptions, HeadOptions):
         recipe = ", ".join(f"{name}={value}" for name, value in vars(self.recipe).items())
         whose = "the paper's" if self.recipe == Recipe() else "not the paper's"
         return {
-            "Model": f"{run.model_name} ({self.dtype})",
+            "Model": f"{run.model_name} ({self.dtype}{', NF4' if self.quantization else ''})",
             "Recipe": f"{recipe} ({whose})",
             **({"Head search": self.search} if self.head_roles else {}),
             "Task-agnostic steps": self.shared_steps,

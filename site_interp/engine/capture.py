@@ -13,6 +13,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.data.recipe import TOKEN_BUDGET
 from site_interp.data.templates import Template
 from site_interp.engine.cache import StopPass
+from site_interp.engine.memory import within_memory
 from site_interp.engine.state import hooked, require_bridge
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
@@ -25,6 +26,7 @@ from site_interp.progress import progress_bar
 Heads = Float[Tensor, "prompt layer head d_head"]
 
 
+@within_memory
 def capture_heads(
     model: TransformerBridge,
     prompts: Sequence[str],
@@ -54,6 +56,7 @@ def task_embedding(
     return mean_heads(model, [_encode(model, prompts, bos)], token_budget, progress)[0]
 
 
+@within_memory
 def mean_heads(
     model: TransformerBridge, groups: Sequence[Sequence[Tokens]], token_budget: int, progress: bool
 ) -> Float[Tensor, "group layer head d_head"]:

@@ -1,13 +1,14 @@
 """Greedy decoding of many prompts under many variants, each row only as far as it is needed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.scoring import line_ended
 from site_interp.engine.layout import Path
+from site_interp.engine.memory import attempts
 from site_interp.engine.state import hooked
 from site_interp.engine.stepping import Logits, step
 from site_interp.engine.tokens import Prompter, Tokens
@@ -45,8 +46,18 @@ class Decoder:
     def decode(self, prompts: Mapping[int, Tokens]) -> Iterator[list[Row]]:
         """Finished rows, a batch at a time and in no set order.
 
-        Prompts get three quarters of the budget, and generated tokens the rest.
+        If memory runs out, the prompts that are left go on under a lower budget.
         """
+        left = dict(prompts)
+        for attempt in attempts(self.model, self.token_budget):
+            with attempt:
+                for rows in replace(self, token_budget=attempt.budget)._batches(dict(left)):
+                    for row in rows:
+                        left.pop(row.prompt, None)
+                    yield rows
+
+    def _batches(self, prompts: Mapping[int, Tokens]) -> Iterator[list[Row]]:
+        """Prompts get three quarters of the budget, and generated tokens the rest."""
         spare = max(self.token_budget // 4, self.max_new_tokens)
         budget, count = self.token_budget - spare, self.variants.count
         numbers, listed = list(prompts), list(prompts.values())

@@ -4,17 +4,20 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.cache import StopPass
-from site_interp.engine.state import hooked
+from site_interp.engine.memory import within_memory
+from site_interp.engine.state import hooked, model_dtype
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Tokens
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import ModelError
+from site_interp.interventions.offloaded import execution_device
 
 
+@within_memory
 def last_token_attention(
     model: TransformerBridge, prompt: Tokens, layer: int, token_budget: int
 ) -> Float[Tensor, "head pos"]:
@@ -38,9 +41,8 @@ def written_by(
     model: TransformerBridge, layer: int, z: Float[Tensor, "head d_head"]
 ) -> Float[Tensor, " d_model"]:
     """z · W_O, without the bias. The projection is called, since its weight may be quantised."""
-    table = model.original_model.get_input_embeddings().weight
-    both = torch.stack([z, torch.zeros_like(z)]).flatten(1).unsqueeze(0).to(table)
-    with_bias, bias = model.blocks[layer].attn.o(both)[0].to("cpu", torch.float32)
+    both = torch.stack([z, torch.zeros_like(z)]).flatten(1).unsqueeze(0)
+    with_bias, bias = _through(model, [model.blocks[layer].attn.o], both)[0]
     return with_bias - bias
 
 
@@ -51,14 +53,22 @@ def direct_logits(
 
     Biases are taken off, and the result has mean zero.
     """
-    block, table = model.blocks[layer], model.original_model.get_input_embeddings().weight
+    block = model.blocks[layer]
+    norms = [block.ln1_post] if hasattr(block, "ln1_post") else []  # Gemma norms what heads write
     outputs = torch.zeros(model.cfg.n_heads, len(z))
     outputs[head] = z
     with running(model, token_budget):
-        written = written_by(model, layer, outputs).to(table)
+        written = written_by(model, layer, outputs)
         written = torch.stack([written, torch.zeros_like(written)]).unsqueeze(0)
-        if hasattr(block, "ln1_post"):  # Gemma norms what attention writes
-            written = block.ln1_post(written)
-        logits = model.unembed(model.ln_final(written))[0].to("cpu", torch.float32)
+        logits = _through(model, [*norms, model.ln_final, model.unembed], written)[0]
     change = logits[0] - logits[1]
     return change - change.mean()
+
+
+def _through(
+    model: TransformerBridge, parts: list[nn.Module], x: Float[Tensor, "1 pos d_in"]
+) -> Float[Tensor, "1 pos d_out"]:
+    """Call parts of the model in turn, each on its own device."""
+    for part in parts:
+        x = part(x.to(execution_device(part), model_dtype(model)))
+    return x.to("cpu", torch.float32)

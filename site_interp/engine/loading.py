@@ -2,26 +2,28 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import weakref
 from typing import Any
 
 import torch
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
+from site_interp.engine.load_errors import SUPPORTED, explained
+from site_interp.engine.placement import DeviceMap, MaxMemory, placement
 from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Vocabulary, remember_tokenizer
-from site_interp.errors import ModelError, OptionError
+from site_interp.errors import ModelError
 from site_interp.files import PathLike
-
-_DTYPES = {
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-}
+from site_interp.interventions.hub import first_line
 
 
 def load_model(
@@ -29,21 +31,35 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = "float32",
+    device_map: DeviceMap | None = None,
+    max_memory: MaxMemory | None = None,
+    quantization: str | None = None,
 ) -> TransformerBridge:
     """A frozen bridge from a Hugging Face name or a folder.
 
         model = load_model("HuggingFaceTB/SmolLM2-135M")
+        large = load_model(name, dtype="bfloat16", device_map="auto", quantization="nf4")
 
-    `device` defaults to CUDA, then MPS, then the CPU. `dtype` is float32 or bfloat16.
+    `device` defaults to CUDA, then MPS, then the CPU. `dtype` is float32 or bfloat16. In place of
+    `device`, a `device_map` spreads the model over GPUs, the CPU and disk, within `max_memory`;
+    both are those of transformers. `quantization="nf4"` holds the blocks' weights in 4 bits.
     """
     source = os.path.expanduser(name)
-    place, precision = _device(device), to_dtype(dtype)
-    with _loading(source), torch.random.fork_rng(devices=[]):
+    options = placement(device, dtype, device_map, max_memory, quantization)
+    with explained(source), torch.random.fork_rng(devices=[]):
+        _config(source)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # For offloaded weights that cannot be read from the checkpoint as they are.
+        spill = tempfile.TemporaryDirectory(prefix="site-interp-")
         module = AutoModelForCausalLM.from_pretrained(
-            source, dtype=precision, attn_implementation="eager"
+            source,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            offload_folder=spill.name,
+            **options,
         )
-        tokenizer = AutoTokenizer.from_pretrained(source)
-    return to_bridge(module.to(place), tokenizer)
+        weakref.finalize(module, spill.cleanup)
+    return to_bridge(module, tokenizer)
 
 
 def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
@@ -54,23 +70,10 @@ def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
         require_bridge(model)
         return model
     source = os.path.expanduser(model)
-    with _loading(source):
-        config, tokenizer = (
-            AutoConfig.from_pretrained(source),
-            AutoTokenizer.from_pretrained(source),
-        )
+    with explained(source):
+        config = _config(source)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return Vocabulary.of(tokenizer, tokenizer, config, config)
-
-
-@contextmanager
-def _loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, safetensors and transformers each raise their own kinds
-        raise ModelError(
-            f"Cannot load the model {source!r}: {_first_line(error)} Give a Hugging Face name, or "
-            "a folder with a causal language model and its tokenizer."
-        ) from error
 
 
 def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
@@ -91,7 +94,7 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
     except ValueError as error:
         raise ModelError(
             f"TransformerLens cannot wrap {name} ({type(module).__name__}): "
-            f"{_first_line(error)[:200]}"
+            f"{first_line(error)[:200]} {SUPPORTED}"
         ) from error
     remember_tokenizer(model, tokenizer)
     model.eval()
@@ -100,28 +103,14 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
     return model
 
 
-def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    found = _DTYPES.get(str(dtype).removeprefix("torch."))
-    if found is None:
-        raise OptionError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
-    return found
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    present = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    usable = [kind for kind, count in present.items() if count]
-    try:
-        chosen = torch.device(usable[0] if device is None else device)
-    except RuntimeError:
-        raise OptionError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}.") from None
-    if (chosen.index or 0) >= present.get(chosen.type, 0):
-        raise OptionError(f"This machine has no device {chosen}; it has {', '.join(usable)}.")
-    return chosen
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+def _config(source: str) -> Any:
+    """Read first, so that an unsupported model is refused before its weights are downloaded."""
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(
+            f"{source} is a {config.model_type} model, and no causal language model. {SUPPORTED}"
+        )
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+    if kind not in SUPPORTED_ARCHITECTURES:
+        raise ModelError(f"TransformerLens does not support {source} ({kind}). {SUPPORTED}")
+    return config

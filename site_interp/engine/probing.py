@@ -8,6 +8,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.exam import Exam
+from site_interp.engine.memory import within_memory
 from site_interp.engine.state import hooked, input_device
 from site_interp.engine.stepping import cross_entropy, target_losses
 from site_interp.engine.support import running
@@ -29,6 +30,7 @@ def first_token_table(
         )
 
 
+@within_memory
 def first_token_gradients(
     model: TransformerBridge, exam: Exam, injections: Sequence[Injection | None], token_budget: int
 ) -> Float[Tensor, "injection layer head"]:

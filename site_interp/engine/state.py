@@ -8,6 +8,7 @@ from transformer_lens.hook_points import HookPoint, LensHandle
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.errors import ModelError, OptionError
+from site_interp.interventions.offloaded import execution_device
 from site_interp.interventions.protocol import Hook
 
 _POINTS = "_site_interp_hook_points"
@@ -21,7 +22,12 @@ def require_bridge(model: object) -> None:
 
 
 def input_device(model: TransformerBridge) -> torch.device:
-    return model.original_model.get_input_embeddings().weight.device
+    return execution_device(model.original_model.get_input_embeddings())
+
+
+def model_dtype(model: TransformerBridge) -> torch.dtype:
+    """That of the activations, whether or not the weights are quantised."""
+    return model.original_model.get_input_embeddings().weight.dtype
 
 
 @contextmanager

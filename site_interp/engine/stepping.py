@@ -9,6 +9,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.layout import Path
+from site_interp.engine.memory import within_memory
 from site_interp.engine.state import hooked
 from site_interp.engine.tokens import Tokens
 from site_interp.engine.tree import PrefixTree, batches
@@ -39,6 +40,7 @@ def step(
     return longer, run()
 
 
+@within_memory
 def target_losses(
     model: TransformerBridge,
     prompts: Sequence[Tokens],

@@ -29,7 +29,7 @@ from site_interp.data.recipe import TOKEN_BUDGET
 from site_interp.engine.cache import PassCache, Pool, StopPass
 from site_interp.engine.layout import Layout, Limits, Path, plan, shared_length
 from site_interp.engine.masks import attention_mask, layer_windows
-from site_interp.engine.state import hooked
+from site_interp.engine.state import hooked, input_device, model_dtype
 from site_interp.engine.tokens import Tokens
 
 
@@ -44,8 +44,7 @@ class PrefixTree:
         self.tokens = np.zeros(capacity, dtype=np.int64)
         self.used = 0
         self.windows = layer_windows(model.original_model.config)
-        weight = model.original_model.get_input_embeddings().weight
-        self.dtype, self.device = weight.dtype, weight.device
+        self.dtype, self.device = model_dtype(model), input_device(model)
 
     def __enter__(self) -> "PrefixTree":
         return self

@@ -1,157 +1,134 @@
-"""Keeping an injection on a model while the model's own `generate` runs.
+"""Keeping injections on a bridge, or on a plain transformers model, while it generates."""
 
-The injection belongs to the last prompt token. With the KV cache on, that token is in the first
-pass only; with it off, every pass holds it again, further from the end. No pass says which it is,
-so for the length of the `with` block the generation methods are wrapped to mark where a call
-begins. Outside them, a pass on an empty cache is a prompt, and one on a filled cache continues one.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from site_interp.errors import ModelError, OptionError
+from site_interp.errors import OptionError
 from site_interp.interventions.hooks import Residual, Z, blend, residual_name, shift, z_name
+from site_interp.interventions.plain import plain_hooks, transformers_model
 from site_interp.interventions.protocol import Hook
+from site_interp.interventions.tracker import PromptTracker
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
 
 _MARK = "_site_interp_attached"
+Places = Int[Tensor, " token"]
 
 
 def is_attached(model: Any) -> bool:
-    return _MARK in vars(model)
+    return _MARK in vars(transformers_model(model))
 
 
 @contextmanager
 def attach(
     model: Any,
-    injections: "Injection | Sequence[Injection]",
+    injections: "Injection | Sequence[Injection | None]",
     *,
     allow_other_model: bool = False,
 ) -> Iterator[Any]:
-    """Inject in each call to a bridge, at the tokens of its scope: one injection, or one a row.
+    """Inject in each call to a model, at the tokens of the injection's scope.
 
-    with attach(model, [antonym, plural]):
-        model.generate(tokens, do_sample=False)
+        with attach(model, [antonym, plural, None]):
+            model.generate(**three_prompts)
+
+    `model` is a bridge or a plain transformers model, and is left as it was. A list gives each row
+    its own injection, or none; a prompt's beams and samples all get their prompt's.
     """
-    if not hasattr(model, "original_model"):
-        raise ModelError(f"attach needs a TransformerLens bridge, not a {type(model).__name__}.")
+    module = transformers_model(model)
     if is_attached(model):
         raise OptionError("An injection is already attached to this model.")
+    listed = isinstance(injections, Sequence)
     rows = list(injections) if isinstance(injections, Sequence) else [injections]
-    if not rows:
-        raise OptionError("The list of injections is empty.")
-    for injection in rows:
-        injection.check_model(model, allow_other_model=allow_other_model)
-    tracker = _PromptTracker(getattr(model.tokenizer, "pad_token_id", None))
-    onward = torch.tensor([[injection.scope == "from_last_prompt"] for injection in rows])
-    vectors = {i: own for i, own in enumerate(rows) if own.method == "fv"}
-    embedding = torch.stack([injection.embedding for injection in rows])
-    alpha = torch.stack([own.alpha * (own.method != "fv") for own in rows])
-
-    def active(x: Z | Residual) -> Bool[Tensor, "batch pos"]:
-        if isinstance(injections, Sequence) and len(rows) != len(x):
-            raise OptionError(f"{len(rows)} injections are attached, for {len(x)} rows.")
-        after = torch.arange(x.shape[1]) - tracker.ends.unsqueeze(1)
-        return (after == 0) | (onward & (after > 0))
-
-    def inject(z: Z, hook: Any, *, layer: int) -> Z | None:
-        row, position = active(z).nonzero(as_tuple=True)
-        if not len(row):
-            return None
-        own = row if len(rows) > 1 else torch.zeros_like(row)
-        blended = blend(z[row, position], embedding[own, layer], alpha[own, layer])
-        return z.index_put((row.to(z.device), position.to(z.device)), blended)
-
-    def add(x: Residual, hook: Any, *, table: Float[Tensor, "batch 1 d_model"]) -> Residual:
-        return shift(x, table * active(x).unsqueeze(-1))
-
-    module = model.original_model
-    gates = range(alpha.shape[1]) if len(vectors) < len(rows) else ()
-    hooks: list[Hook] = [(z_name(i), functools.partial(inject, layer=i)) for i in gates]
-    hooks += [
-        (residual_name(i), functools.partial(add, table=t))
-        for i, t in _by_layer(vectors, len(rows))
-    ]
+    if not rows or not all(row is None or hasattr(row, "check_model") for row in rows):
+        raise OptionError("attach takes an injection, or a list with one or None for each row.")
+    bridged = hasattr(model, "original_model")
+    for injection in dict.fromkeys(filter(None, rows)):
+        injection.check_model(model if bridged else module, allow_other_model=allow_other_model)
+    tracker = PromptTracker(getattr(model.tokenizer, "pad_token_id", None) if bridged else None)
+    hooks = _Rows(rows, listed, tracker).hooks()
+    methods = [(model, "generate"), (model, "generate_stream")] * bridged + [(module, "generate")]
     with ExitStack() as stack:
-        stack.enter_context(_instance_attribute(model, _MARK, True))
+        stack.enter_context(_instance_attribute(module, _MARK, True))
         stack.enter_context(module.register_forward_pre_hook(tracker.see, with_kwargs=True))
-        for owner, name in ((model, "generate"), (model, "generate_stream"), (module, "generate")):
+        for owner, name in methods:
             if hasattr(owner, name):
-                marked = tracker.marking(getattr(owner, name))
+                marked = tracker.marking(getattr(owner, name), reading=owner is module)
                 stack.enter_context(_instance_attribute(owner, name, marked))
-        stack.enter_context(model.hooks(fwd_hooks=hooks))
+        stack.enter_context(model.hooks(fwd_hooks=hooks) if bridged else plain_hooks(module, hooks))
         yield model
 
 
-def _by_layer(
-    vectors: dict[int, Any], rows: int
-) -> Iterable[tuple[int, Float[Tensor, "batch 1 d_model"]]]:
-    """For each block, the function vector that each row adds to it, or zero."""
-    tables: dict[int, Tensor] = {}
-    for row, own in vectors.items():
-        tables.setdefault(own.layer, torch.zeros(rows, 1, len(own.vector)))[row] = own.vector
-    return tables.items()
+class _Rows:
+    """The hooks of a batch's injections. In a pass with nothing to inject, they do no work."""
 
+    def __init__(self, rows: list[Any], listed: bool, tracker: PromptTracker) -> None:
+        self._rows, self._listed, self._tracker = rows, listed, tracker
+        self._onward = torch.tensor([bool(row) and row.scope != "last_prompt" for row in rows])
+        self._moved: dict[tuple[int, torch.device], Tensor] = {}
 
-class _PromptTracker:
-    """Watches a model's passes, and says where in the current one each row's prompt ends."""
+    def hooks(self) -> list[Hook]:
+        hooks: list[Hook] = []
+        gated = [row if row and row.method != "fv" else None for row in self._rows]
+        if some := next(filter(None, gated), None):
+            embedding = torch.stack([(row or some).embedding for row in gated], dim=1)
+            alpha = torch.stack([row.alpha if row else 0 * some.alpha for row in gated], dim=1)
+            hooks += [
+                (z_name(layer), partial(self._inject, t, a))
+                for layer, (t, a) in enumerate(zip(embedding, alpha, strict=True))
+                if a.any()
+            ]
+        tables: dict[int, Tensor] = {}
+        for i, row in enumerate(self._rows):
+            if row and row.method == "fv":
+                blank = torch.zeros(len(self._rows), len(row.vector))
+                tables.setdefault(row.layer, blank)[i] = row.vector
+        return hooks + [(residual_name(i), partial(self._add, t)) for i, t in tables.items()]
 
-    def __init__(self, pad_token: int | None) -> None:
-        self._pad_token = pad_token
-        self.ends: Int[Tensor, " batch"] = torch.tensor([-1])
-        """Negative where the prompt ended in an earlier pass."""
-        self._generating = False
-        self._ends: Int[Tensor, " batch"] | None = None
+    def _inject(
+        self,
+        embedding: Float[Tensor, "row head d_head"],
+        alpha: Float[Tensor, "row head"],
+        z: Z,
+        hook: Any,
+    ) -> Z | None:
+        if not (places := self._places(z.device)):
+            return None
+        where, own = places
+        t, a = self._on(z.device, embedding)[own], self._on(z.device, alpha)[own]
+        return z.index_put(where, blend(z[where], t, a))
 
-    def see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1])
-        inputs = next(tensor for tensor in given if tensor is not None)
-        batch, length = inputs.shape[:2]
-        cache = kwargs.get("past_key_values")
-        past = 0 if cache is None else int(cache.get_seq_length())
-        if not self._generating and past:
-            self.ends = torch.full((batch,), -1)
-            return
-        if not self._generating or self._ends is None:
-            mask = kwargs.get("attention_mask")
-            if mask is None and not past and inputs.ndim == 2 and self._pad_token is not None:
-                mask = inputs != self._pad_token  # the bridge right-pads strings without a mask
-            if isinstance(mask, Tensor) and mask.ndim == 2:
-                self._ends = mask.long().cumsum(1).argmax(1).cpu()
-            else:
-                self._ends = torch.full((batch,), past + length - 1)
-        self.ends = self._ends - past
+    def _add(self, table: Float[Tensor, "row d_model"], x: Residual, hook: Any) -> Residual | None:
+        if not (places := self._places(x.device)):
+            return None
+        where, own = places
+        return x.index_put(where, shift(x[where], self._on(x.device, table)[own]))
 
-    def marking(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """`method`, with the first pass of each call taken as the prompt."""
+    def _places(self, device: torch.device) -> tuple[tuple[Places, Places], Places] | None:
+        """The pass's injected tokens, by row and position, and the injection of each."""
+        tracker, count = self._tracker, len(self._rows)
+        if device not in tracker.notes:
+            after = tracker.after
+            prompts = tracker.prompts or len(after)
+            if self._listed and count != prompts:
+                raise OptionError(f"{count} injections are attached, for {prompts} rows.")
+            own = torch.arange(count).repeat_interleave(len(after) // count)
+            active = (after == 0) | (self._onward[own].unsqueeze(1) & (after > 0))
+            row, position = active.nonzero(as_tuple=True)
+            found = (row.to(device), position.to(device)), own[row].to(device)
+            tracker.notes[device] = found if len(row) else None
+        return tracker.notes[device]
 
-        def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with self._call():
-                yield from method(*args, **kwargs)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._call():
-                return method(*args, **kwargs)
-
-        streams = inspect.isgeneratorfunction(inspect.unwrap(method))
-        return functools.wraps(method)(stream if streams else call)
-
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        self._generating, self._ends = True, None
-        try:
-            yield
-        finally:
-            self._generating = False
+    def _on(self, device: torch.device, tensor: Tensor) -> Tensor:
+        if (id(tensor), device) not in self._moved:
+            self._moved[id(tensor), device] = tensor.to(device)
+        return self._moved[id(tensor), device]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from site_interp.errors import ModelMismatchError
+from site_interp.interventions.offloaded import weight_of
 
 _TOLERANCE = 2**-7  # twice the largest relative error of rounding to bf16
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "final_layernorm")
@@ -61,13 +62,14 @@ def require_shape(model: Any, shape: tuple[int, ...]) -> None:
 
 
 def _sample(module: Any) -> Float[Tensor, " sample"]:
-    table = module.get_input_embeddings().weight
+    table = weight_of(module.get_input_embeddings())
+    assert table is not None
     # Rows from the start of the vocabulary only, so that added tokens do not move the sample.
     rows = _spread(min(len(table), 30_000), 32)
     parts = [table[rows][:, _spread(table.shape[1], 8)].flatten()]
     decoder = module.get_decoder()
     for name in _FINAL_NORMS:
-        weight = getattr(getattr(decoder, name, None), "weight", None)
+        weight = weight_of(getattr(decoder, name, None))
         if weight is not None:
             parts.append(weight[_spread(len(weight), 64)])
             break

@@ -20,6 +20,7 @@ from site_interp.errors import ModelMismatchError, OptionError, StorageError, re
 from site_interp.files import PathLike
 from site_interp.interventions.attachment import attach
 from site_interp.interventions.hooks import injection_hooks
+from site_interp.interventions.hub import located
 from site_interp.interventions.identity import ModelIdentity, require_shape
 from site_interp.interventions.protocol import Hook, Positions, Scope
 from site_interp.interventions.tensor_file import read_tensors, write_tensors
@@ -199,8 +200,18 @@ class Injection:
         write_tensors(path, "injection", FORMAT_VERSION, tensors, details)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Injection":
-        """Read a saved injection, refusing a damaged file or one from a newer release."""
+    def load(
+        cls, path: PathLike, filename: str | None = None, *, revision: str | None = None
+    ) -> "Injection":
+        """Read a saved injection, refusing a damaged file or one from a newer release.
+
+            Injection.load("antonym.safetensors")
+            Injection.load("OWNER/REPOSITORY", "antonym.safetensors", revision="main")
+
+        With a `filename`, `path` is a Hugging Face repository or a local folder. Loading runs no
+        code, but an injection can steer a model in ways that its record does not tell.
+        """
+        path = located(path, filename, revision)
         tensors, details = read_tensors(path, "injection", FORMAT_VERSION)
         try:
             model, history = details["model"], details["history"]

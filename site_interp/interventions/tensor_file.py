@@ -56,3 +56,9 @@ def read_tensors(
         return tensors, json.loads(metadata["details"])
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{path} is damaged, or is no {kind} file: {error}.") from error
+
+
+def stored_version(path: PathLike) -> int:
+    """The format version of a file that `read_tensors` accepts."""
+    with safetensors.safe_open(to_path(path), framework="pt") as file:
+        return int(file.metadata()["format_version"])

@@ -26,6 +26,7 @@ from site_interp.data.sampling import training_draws
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
 from site_interp.engine.few_rows import split_products
+from site_interp.engine.memory import within_memory
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks
 from site_interp.engine.state import input_device
 from site_interp.engine.stepping import cross_entropy, target_losses
@@ -99,6 +100,7 @@ class _Part(NamedTuple):
     """1 for a prompt's last token, and 0 for a token of its answer."""
 
 
+@within_memory
 def fit_gates(
     model: TransformerBridge,
     problems: Sequence[Problem],

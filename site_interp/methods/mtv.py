@@ -21,6 +21,7 @@ from site_interp.data.sampling import uniforms
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
 from site_interp.engine.layout import Path
+from site_interp.engine.memory import within_memory
 from site_interp.engine.probing import require_finite
 from site_interp.engine.state import input_device
 from site_interp.engine.stepping import cross_entropy, step, target_losses
@@ -35,6 +36,7 @@ from site_interp.progress import progress_bar
 Masks = Float[Tensor, "mask layer head"]
 
 
+@within_memory
 def fit_mtv(
     model: TransformerBridge,
     task: Task,

@@ -25,6 +25,7 @@ from site_interp.studies.heads.stability import null_alphas, seed_overlap, stabi
 from site_interp.studies.opening import open_run
 from site_interp.studies.requests import Failed, Fit, Probe, Trial
 from site_interp.studies.runtime import runtime
+from site_interp.studies.sweeps.sweeping import sweep
 from site_interp.studies.transfer import cross_task
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "sparse_heads",
     "sparse_path",
     "stability",
+    "sweep",
     "task_agnostic",
     "task_overlap",
     "task_similarity",

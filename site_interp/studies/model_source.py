@@ -18,6 +18,7 @@ from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Prompter
 from site_interp.errors import ModelError
 from site_interp.files import digest, to_path
+from site_interp.interventions.offloaded import weights
 from site_interp.interventions.tensor_file import tensor_digest
 from site_interp.studies.folder import Folder
 
@@ -29,31 +30,46 @@ _INCIDENTAL = {"transformers_version", "output_attentions", "use_cache", "pad_to
 
 
 class ModelSource:
-    def __init__(self, folder: Folder, model: Any, device: str | None, dtype: str) -> None:
-        self._folder, self._device, self._dtype = folder, device, dtype
+    def __init__(self, folder: Folder, model: Any, loading: dict[str, Any]) -> None:
+        """`loading` holds the options of `load_model`."""
+        self._folder, self._loading = folder, loading
         self._key: str | None = None
         named = isinstance(model, str | os.PathLike)
         self._bridge = None if named else model
         if not named:
             require_bridge(model)
         self.name: str = os.fspath(model) if named else model.cfg.model_name
-        self._note = note_key(self.name, dtype)
+        self._note = note_key(self.name, loading["dtype"], loading["quantization"])
 
     @property
     def key(self) -> str:
-        if self._key is None:
-            note = self._folder.read("models", self._note) if self._bridge is None else None
+        if key := self.known_key():
+            return key
+        bridge = self.bridge  # loading it sets the key
+        self._key = self._key or _content_digest(bridge)
+        return self._key
+
+    def known_key(self) -> str | None:
+        """The key, if it can be had without the model."""
+        if self._key is None and self._bridge is None:
+            note = self._folder.read("models", self._note)
             if note and _stamp(self.name) in (None, note["stamp"]):
                 self._key = note["key"]
-            else:
-                bridge = self.bridge  # loading it sets the key
-                self._key = self._key or _content_digest(bridge)
         return self._key
+
+    def adopt(self, key: str) -> str:
+        """Take the key that another process found, unless one is known. Returns the one in use."""
+        self._key = self._key or key
+        return self._key
+
+    def unload(self) -> None:
+        """Let go of a model that was loaded by name."""
+        self._bridge = None
 
     @property
     def bridge(self) -> "TransformerBridge":
         if self._bridge is None:
-            bridge = load_model(self.name, device=self._device, dtype=self._dtype)
+            bridge = load_model(self.name, **self._loading)
             key = _content_digest(bridge)
             note = {"name": self.name, "stamp": _stamp(self.name), "key": key}
             self._folder.write("models", self._note, note)
@@ -66,8 +82,8 @@ class ModelSource:
         return self._bridge
 
 
-def note_key(name: str, dtype: str) -> str:
-    return digest(name, str(dtype))[:32]
+def note_key(name: str, dtype: str, quantization: str | None) -> str:
+    return digest(name, str(dtype), *filter(None, [quantization]))[:32]
 
 
 def _stamp(name: str) -> str | None:
@@ -87,7 +103,7 @@ def _content_digest(model: "TransformerBridge") -> str:
     """Of up to 2,048 values from every weight, the configuration and the tokenizer."""
     module = model.original_model
     samples = set()
-    for weight in module.parameters():
+    for _, weight in weights(module):
         flat = weight.detach().flatten()
         sample = flat[:: len(flat) // 2048 + 1].to("cpu", torch.float32)
         samples.add(tensor_digest({str(weight.dtype): sample}))

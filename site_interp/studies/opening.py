@@ -50,8 +50,10 @@ def open_run(
             f"The run folder {folder} holds no fits{f' of {model}' if model else ''}."
         )
     (name, recipe, template, seed), stored = max(fitted.items(), key=lambda item: len(item[1]))
-    dtypes = [d for d in ("float32", "bfloat16") if opened.read("models", note_key(name, d))]
-    found = {"recipe": recipe, "template": template, "seed": seed, "dtype": (*dtypes, "float32")[0]}
+    forms = [(dtype, bits) for bits in (None, "nf4") for dtype in ("float32", "bfloat16")]
+    dtype, bits = next((f for f in forms if opened.read("models", note_key(name, *f))), forms[0])
+    found = {"recipe": recipe, "template": template, "seed": seed}
+    found |= {"dtype": dtype, "quantization": bits}
     return Run(folder, name, **found | options), _tasks(stored, list(tasks))
 
 

@@ -1,5 +1,6 @@
 """Embeddings, fits and evaluations that are computed once and then read from a folder."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from site_interp.data.recipe import (
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
 from site_interp.engine.exam import Exam
+from site_interp.engine.placement import DeviceMap, MaxMemory
 from site_interp.errors import require_count
 from site_interp.files import PathLike
 from site_interp.interventions.injection import Embedding, Injection
@@ -36,9 +38,10 @@ class Run:
         run = Run("runs/smol", "HuggingFaceTB/SmolLM2-135M", limit=100)
         scores = studies.main_results(run, load_tasks("six"))
 
-    `model` is a name or folder, loaded only if something must be computed, or a bridge. A result
-    is keyed by all that decides it, so runs with any settings, and several processes, can share a
-    folder. A task that fails is listed in `failures`, and the others go on.
+    `model` is a name or folder, loaded only if something must be computed, or a bridge. The
+    options from `device` to `quantization` are those of `load_model`. A result is keyed by all that
+    decides it, so runs with any settings, and several processes, can share a folder. A task that
+    fails is listed in `failures`, and the others go on.
     """
 
     def __init__(
@@ -55,6 +58,9 @@ class Run:
         template: TemplateLike = 1,
         device: str | None = None,
         dtype: str = "float32",
+        device_map: DeviceMap | None = None,
+        max_memory: MaxMemory | None = None,
+        quantization: str | None = None,
         token_budget: int = TOKEN_BUDGET,
         progress: bool = True,
     ) -> None:
@@ -66,7 +72,10 @@ class Run:
         self.recipe, self.shared_steps = recipe or Recipe(), shared_steps
         self.baselines, self.template = baselines or Baselines(), to_template(template)
         opened = Folder(folder)
-        source = ModelSource(opened, model, device, dtype)
+        placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
+        source = ModelSource(
+            opened, model, placing | {"dtype": dtype, "quantization": quantization}
+        )
         self._ledger = Ledger(opened, source, token_budget, progress)
 
     @property
@@ -85,6 +94,14 @@ class Run:
     def failures(self) -> dict[str, str]:
         """By task name, why something that was asked of the task could not be computed."""
         return self._ledger.failures
+
+    def replace(self, *, seed: int | None = None, template: TemplateLike | None = None) -> "Run":
+        """The run with another seed or template. It shares the loaded model, and `failures`."""
+        require_count("seed", 0 if seed is None else seed, 0)
+        other = copy.copy(self)
+        other.seed = self.seed if seed is None else int(seed)
+        other.template = self.template if template is None else to_template(template)
+        return other
 
     def injections(
         self, tasks: Iterable[Task], *, method: Method = "site"

@@ -19,6 +19,7 @@ from site_interp.viz.heads.stability import stability
 from site_interp.viz.report import write_report
 from site_interp.viz.runtime import runtime
 from site_interp.viz.section import Chart, Section
+from site_interp.viz.sweep import sweep
 from site_interp.viz.tables import Table
 from site_interp.viz.transfer import cross_task
 
@@ -39,6 +40,7 @@ __all__ = [
     "save",
     "sparse_heads",
     "stability",
+    "sweep",
     "task_agnostic",
     "task_similarity",
     "training_dynamics",

@@ -1,0 +1,54 @@
+"""The command that sweeps models × tasks × templates × seeds."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import site_interp as si
+from site_interp.cli.options import StudyOptions, exit_status
+from site_interp.data.cluster import Workers
+from site_interp.errors import OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(StudyOptions):
+    """Fit and score models × tasks × templates × seeds: here, in shards, or on Ray."""
+
+    models: tuple[str, ...] = ()
+    """Hugging Face names or folders, in place of --model."""
+    templates: tuple[str, ...] = ()
+    """In place of --template."""
+    seeds: tuple[int, ...] = ()
+    """In place of --seed."""
+    shard: str | None = None
+    """I/N: do only the I-th of N parts, counted from 0 or from 1, and write no tables."""
+    ray: str | None = None
+    """A Ray cluster's address, auto for the running one, or local to start one here."""
+    workers: Workers = dataclasses.field(default_factory=Workers)
+
+    def execute(self) -> int:
+        parts = re.fullmatch(r"([0-9]+)/([0-9]+)", self.shard or "")
+        if self.shard is not None and not parts:
+            raise OptionError(f"--shard takes I/N, such as 0/8, not {self.shard!r}.")
+        tasks, texts = self.load_tasks(), self.templates or (self.template,)
+        self._check_out()
+        scores, failures = si.studies.sweep(
+            self.run,
+            self.models or (self.model,),
+            tasks,
+            templates=[dataclasses.replace(self, template=text).full_template() for text in texts],
+            seeds=self.seeds or (self.seed,),
+            methods=self.method,
+            shard=(int(parts[1]), int(parts[2])) if parts else None,
+            ray=self.ray,
+            workers=self.workers,
+            demo_sets=self.demo_sets,
+            **self.run_options(),
+        )
+        if parts:
+            print(
+                f"Shard {self.shard} has ended. When all have, run without --shard for the tables."
+            )
+        elif len(scores):
+            return self.publish([si.viz.sweep(scores)], failures)
+        return exit_status(failures)

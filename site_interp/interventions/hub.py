@@ -1,0 +1,53 @@
+"""Files on the Hugging Face Hub, and what to do when one cannot be had."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+
+from site_interp.errors import OptionError, StorageError
+from site_interp.files import PathLike, to_path
+
+
+def located(path: PathLike, filename: str | None, revision: str | None) -> Path:
+    """A file, a file in a folder, or the local copy of a file in a repository."""
+    if filename is None or to_path(path).is_dir():
+        if revision is not None:
+            raise OptionError("revision is for a Hugging Face repository and a file name.")
+        return to_path(path) / (filename or "")
+    repository = os.fspath(path)
+    try:
+        return Path(hf_hub_download(repository, filename, revision=revision))
+    except Exception as error:  # the hub and its HTTP client each raise their own kinds
+        cause = advice(repository, error) or first_line(error)
+        raise StorageError(f"Cannot fetch {filename} from {repository}: {cause}") from error
+
+
+def advice(repository: str, error: BaseException) -> str | None:
+    """What to do, if the Hub's refusal lies behind the error."""
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    cures = {
+        errors.GatedRepoError: "it is gated. Accept its terms at "
+        f"https://huggingface.co/{repository}, then {log_in}.",
+        errors.RepositoryNotFoundError: "there is no such folder, and no such repository on "
+        f"Hugging Face. Check the spelling; if it is private, {log_in}.",
+        errors.HFValidationError: "there is no such folder, and a Hugging Face name has the form "
+        "OWNER/NAME.",
+        errors.RevisionNotFoundError: "the repository has no such revision.",
+        errors.RemoteEntryNotFoundError: "the repository lacks a file that is needed.",
+        errors.LocalEntryNotFoundError: "it is not in the cache, and Hugging Face cannot be "
+        "reached or refuses it. Check the name, the network and HF_HUB_OFFLINE, or give a folder.",
+    }
+    causes = list(_chain(error))
+    return next((cure for k, cure in cures.items() if any(isinstance(c, k) for c in causes)), None)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,1 @@
+"""Models × tasks × templates × seeds: in one process, in shards, or on Ray."""

@@ -1,0 +1,60 @@
+"""The cells of a sweep, and how they are dealt out."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from site_interp.data.task import Task
+from site_interp.data.templates import Template
+from site_interp.errors import OptionError, require_count
+from site_interp.methods.site import GROUP_SIZE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    model: str
+    task: Task
+    template: Template
+    seed: int
+
+
+def grid(
+    models: Sequence[str],
+    tasks: Sequence[Task],
+    templates: Sequence[Template],
+    seeds: Sequence[int],
+) -> list[Cell]:
+    """Model by model and task by task, so that a stretch of cells needs few of either."""
+    for name, values in {"models": models, "templates": templates, "seeds": seeds}.items():
+        if not values or len(set(values)) < len(values):
+            raise OptionError(f"{name} must list one or more values, each once.")
+    for seed in seeds:
+        require_count("A seed", seed, 0)
+    return [Cell(*values) for values in itertools.product(models, tasks, templates, seeds)]
+
+
+def shard_of(cells: list[Cell], index: int, count: int) -> list[Cell]:
+    """Shard N of N is shard 0, so a job array may count from 0 or from 1."""
+    require_count("The number of shards", count)
+    require_count("The shard", index, 0)
+    if index > count:
+        raise OptionError(f"There is no shard {index} of {count}.")
+    return _stretches(cells, count)[index % count]
+
+
+def units(cells: list[Cell], workers: int) -> list[list[Cell]]:
+    """Cells of one model that are fitted in lockstep: as few groups as keep the workers busy."""
+    models = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.model)]
+    return [
+        unit
+        for own in models
+        for unit in _stretches(own, max(-(-len(own) // GROUP_SIZE), -(-workers // len(models))))
+        if unit
+    ]
+
+
+def _stretches(items: list[T], count: int) -> list[list[T]]:
+    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]

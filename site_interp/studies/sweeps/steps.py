@@ -1,0 +1,126 @@
+"""A sweep's work as small steps, each of which leaves its results in a run folder.
+
+A step runs where the model is. For another machine, the driver first tries it on its own folder
+with computing turned off. That shows whether the step is done, and which stored results it reads;
+those travel with it, and the new ones travel back.
+"""
+
+import itertools
+import shutil
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from site_interp.data.recipe import Method
+from site_interp.errors import SiteError
+from site_interp.files import write_atomically
+from site_interp.studies.comparisons import main_trials
+from site_interp.studies.folder import Folder
+from site_interp.studies.requests import Fit
+from site_interp.studies.run import Run
+from site_interp.studies.sweeps.grid import Cell
+
+Files = dict[tuple[str, str], bytes]
+"""Results by kind and key."""
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: Literal["embed", "fit", "score"]
+    cells: Sequence[Cell]
+    methods: Sequence[Method] = ("site",)
+
+    def take(self, run: Run) -> None:
+        if self.stage == "score":
+            for cell in self.cells:
+                own = run.replace(seed=cell.seed, template=cell.template)
+                own.score(main_trials(own, [cell.task], self.methods))
+            return
+        fits = [
+            Fit(cell.task, method=method, seed=cell.seed, template=cell.template)
+            for cell in self.cells
+            for method in self.methods
+        ]
+        (run.embeddings if self.stage == "embed" else run.fits)(fits)
+
+
+def steps_of(unit: list[Cell], methods: Sequence[Method]) -> list[Step]:
+    tasks = [list(own) for _, own in itertools.groupby(unit, lambda cell: cell.task.name)]
+    baselines = [method for method in dict.fromkeys(methods) if method != "site"]
+    return [
+        *(Step("embed", own) for own in tasks),
+        Step("fit", unit),
+        *(Step("fit", [cell], [method]) for cell in unit for method in baselines),
+        *(Step("score", [cell], methods) for cell in unit),
+    ]
+
+
+def inputs_of(step: Step, run: Run) -> Files | None:
+    """The stored results that a step reads; None if it has nothing left to compute."""
+    survey, dry = _Survey(run._ledger.folder.root), run.replace()
+    dry._ledger = replace(run._ledger, folder=survey, progress=False, failures={})
+    try:
+        step.take(dry)
+    except _Unfinished:
+        return {name: path.read_bytes() for name, path in survey.asked.items() if path.exists()}
+    return None
+
+
+def store(files: Files, run: Run) -> None:
+    for (kind, key), content in files.items():
+        write_atomically(run._ledger.folder.path(kind, key), content)
+
+
+class Reply(NamedTuple):
+    files: Files
+    model_key: str | None
+    warnings: list[Warning]
+    error: SiteError | None
+
+
+class Worker:
+    """Holds one model, loaded once, and keeps nothing else from step to step."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self._model, self._scratch = model, Path(tempfile.mkdtemp(prefix="site-interp-"))
+        self._options: dict[str, Any] = options | {"progress": False}
+        self._run: Run | None = None
+
+    def take(self, step: Step | None, given: Files) -> Reply:
+        """Without a step, it only loads the model."""
+        key = error = None
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                run = self._run = self._run or Run(self._scratch, self._model, **self._options)
+                key = run._ledger.source.key
+                store(given, run)
+                if step:
+                    step.take(run)
+            except SiteError as fault:
+                error = fault
+        found = {(path.parent.name, path.stem): path for path in self._scratch.glob("*/*.*")}
+        new = {name: path.read_bytes() for name, path in found.items() if name not in given}
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        said = [own.message for own in caught if isinstance(own.message, UserWarning)]
+        return Reply(new, key, list(said), error)
+
+
+class _Unfinished(Exception):
+    pass
+
+
+class _Survey(Folder):
+    """A folder that notes what is asked of it, and computes nothing."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.asked: dict[tuple[str, str], Path] = {}
+
+    def path(self, kind: str, key: str) -> Path:
+        return self.asked.setdefault((kind, key), super().path(kind, key))
+
+    def complete(self, *work: Any, **more: Any) -> None:
+        raise _Unfinished

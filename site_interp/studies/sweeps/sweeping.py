@@ -1,0 +1,107 @@
+"""The main results over models × tasks × templates × seeds."""
+
+import gc
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from site_interp.data.cluster import Workers
+from site_interp.data.recipe import Method, require_method
+from site_interp.data.task import Task, by_name
+from site_interp.data.templates import PAPER_TEMPLATES, Template, TemplateLike, to_template
+from site_interp.errors import ModelError, OptionError, OutOfMemoryError
+from site_interp.files import PathLike
+from site_interp.progress import progress_bar
+from site_interp.studies.comparisons import main_results
+from site_interp.studies.run import Run
+from site_interp.studies.sweeps.cluster import connected
+from site_interp.studies.sweeps.dispatch import Dispatcher
+from site_interp.studies.sweeps.grid import Cell, grid, shard_of, units
+from site_interp.studies.sweeps.steps import steps_of
+
+
+def sweep(
+    folder: PathLike,
+    models: Iterable[PathLike],
+    tasks: Iterable[Task],
+    *,
+    templates: Iterable[TemplateLike] = (1,),
+    seeds: Iterable[int] = (0,),
+    methods: Sequence[Method] = (),
+    shard: tuple[int, int] | None = None,
+    ray: str | None = None,
+    workers: Workers | None = None,
+    **options: Any,
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """`main_results` for each model, `template` and `seed`, and what failed.
+
+        scores, failures = sweep("runs", [base, instruct], tasks, seeds=range(3), ray="auto")
+
+    `shard=(i, n)` does the i-th of n parts alone. `ray` is a cluster's address, `auto` or `local`,
+    and `workers` says what its actors ask for. Other options are those of `Run`. What the folder
+    holds is not computed again, and a model that fails does not stop the others.
+    """
+    if isinstance(models, str) or isinstance(templates, str) or {"seed", "template"} & set(options):
+        raise OptionError("A sweep takes lists of models, templates and seeds.")
+    if ray is None and workers not in (None, Workers()):
+        raise OptionError("Workers, and their CPUs and GPUs, are for a sweep on Ray (--ray).")
+    for method in methods:
+        require_method(method)
+    names = [os.fspath(model) for model in models]
+    cells = grid(names, [*by_name(tasks).values()], [*map(to_template, templates)], list(seeds))
+    cells = shard_of(cells, *shard) if shard else cells
+    opened = {name: Run(folder, name, **options) for name in names}
+    if ray is None:
+        failures = _here(opened, cells, methods)
+    else:
+        with connected(ray, workers or Workers(), options.get("device")) as cluster:
+            work = [steps_of(unit, methods) for unit in units(cells, cluster.count)]
+            shown = options.get("progress", True)
+            with progress_bar("Sweep", sum(map(len, work)), shown, "step") as bar:
+                dispatcher = Dispatcher(cluster, opened, options, bar.update)
+                dispatcher.complete(work)
+        failures = dispatcher.failures
+    return _collect(
+        opened, [cell for cell in cells if cell.model not in failures], methods, failures
+    )
+
+
+def _here(runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method]) -> dict[str, str]:
+    failures = {}
+    for model, run in runs.items():
+        try:
+            for unit in units([cell for cell in cells if cell.model == model], 1):
+                for step in steps_of(unit, methods):
+                    step.take(run)
+        except (ModelError, OutOfMemoryError) as error:
+            failures[model] = str(error)
+        run._ledger.source.unload()
+        gc.collect()  # a bridge is full of reference cycles
+    return failures
+
+
+def _collect(
+    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method], failures: dict[str, str]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    settings, frames = defaultdict(list), []
+    for cell in cells:
+        settings[cell.model, cell.template, cell.seed].append(cell.task)
+    for (model, template, seed), tasks in settings.items():
+        frame = main_results(runs[model].replace(seed=seed, template=template), tasks, methods)
+        frame.insert(1, "template", name := _name(template))
+        frame.insert(2, "seed", seed)
+        frames.append(frame)
+        for row in frame[(frame["level"] == "task") & (frame["n"] == 0)].itertuples():
+            failures.setdefault(f"{row.task} on {model}, template {name}, seed {seed}", row.error)
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(), failures
+
+
+def _name(template: Template) -> str:
+    """The paper's number or the pair, and whatever else was set."""
+    numbers = {pair: str(number) for number, pair in PAPER_TEMPLATES.items()}
+    usual = vars(Template(template.pair))
+    more = [f"{name}={value!r}" for name, value in vars(template).items() if value != usual[name]]
+    return ", ".join([numbers.get(template.pair, repr(template.pair)), *more])

@@ -1,0 +1,49 @@
+"""A stand-in for the Hugging Face Hub, on loopback."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from huggingface_hub import constants
+
+
+@contextmanager
+def serving(files, monkeypatch, cache):
+    """`files` maps `owner/name/revision/file` to bytes. The owner `gated` gates everything."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = self.path.lstrip("/").replace("/resolve/", "/")
+            repository, body = "/".join(path.split("/")[:2]), files.get(path, b"")
+            known = any(name.startswith(f"{repository}/") for name in files)
+            status, code = (404, "EntryNotFound") if known else (401, "RepoNotFound")
+            status, code = (401, "GatedRepo") if path.startswith("gated/") else (status, code)
+            self.send_response(200 if body else status)
+            if not body:
+                self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", hashlib.sha1(path.encode()).hexdigest())
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
