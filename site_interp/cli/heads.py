@@ -35,8 +35,9 @@ class Heads(RunOptions):
 
     def _print(self, path: "pd.DataFrame", unaided: "pd.Series") -> None:
         dense, own = path.iloc[0], path[path["chosen"]].iloc[0]
+        how = "fitted to that budget" if own["budgeted"] else f"at λ = {own['sparsity']:g}"
         print(
-            f"{own['task']}: {own['heads']} of {dense['heads']} heads, at λ = {own['sparsity']:g}\n"
+            f"{own['task']}: {own['heads']} of {dense['heads']} heads, {how}\n"
             f"  {own['names'] or '(none)'}\n"
             f"  validation {own['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}), "
             f"n = {unaided['n']}\n"
@@ -53,9 +54,7 @@ class Heads(RunOptions):
                 cause = (
                     f"it takes {longer.min()} heads to keep {share}. Raise --max-heads for them."
                 )
-            cause += (
-                f" This is the most accurate set of up to {self.search.longest(dense['heads'])}."
-            )
+            cause += f" This is the best set of up to {self.search.longest(dense['heads'])}."
             print(f"warning: {own['task']}: {cause}", file=sys.stderr)
         elif unaided["accuracy"] >= self.search.keep * dense["valid_accuracy"]:
             cause = f"the model keeps {share} with no injection at all ({unaided['accuracy']:.1%})"

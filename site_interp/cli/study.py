@@ -90,7 +90,9 @@ class Study(CompareOptions, HeadOptions):
         return sections
 
     def _settings(self, run: "Run") -> dict[str, object]:
-        recipe = ", ".join(f"{name}={value}" for name, value in vars(self.recipe).items())
+        recipe = ", ".join(
+            f"{name}={value}" for name, value in vars(self.recipe).items() if value is not None
+        )
         whose = "the paper's" if self.recipe == Recipe() else "not the paper's"
         return {
             "Model": f"{run.model_name} ({self.dtype}{', NF4' if self.quantization else ''})",

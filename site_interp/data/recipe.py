@@ -37,6 +37,8 @@ class Recipe:
     """Validation examples that choose the checkpoint."""
     loss: Literal["first_token", "answer", "line"] = "first_token"
     """Train on the answer's first token, on all its tokens, or on those and the end of its line."""
+    head_budget: int | None = None
+    """Choose exactly this many heads, each injected fully, in place of soft gates."""
 
     def __post_init__(self) -> None:
         if self.loss not in ("first_token", "answer", "line"):
@@ -44,6 +46,9 @@ class Recipe:
         for name in ("n_prompts", "batch_size", "checkpoint_every", "n_valid", "n_shots", "steps"):
             require_count(name, getattr(self, name), 0 if name in ("n_shots", "steps") else 1)
             vars(self)[name] = int(getattr(self, name))
+        if self.head_budget is not None:
+            require_count("head_budget", self.head_budget)
+            vars(self)["head_budget"] = int(self.head_budget)
         if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
             raise OptionError(f"lr must be a positive number, not {self.lr!r}.")
         vars(self)["lr"] = float(self.lr)
@@ -119,7 +124,7 @@ def require_method(method: str) -> None:
 class HeadSearch:
     """How a task's short list of heads is found, on the embedding of its dense fit."""
 
-    keep: float = 0.95
+    keep: float = 0.98
     """The share of the dense fit's validation accuracy that the list must keep."""
     max_heads: int | None = None
     """The longest list. By default a tenth of the model's heads, and at least 10."""
@@ -150,13 +155,15 @@ class HeadSearch:
         """The most heads of a list, in a model that has `total`."""
         return self.max_heads or max(10, total // 10)
 
-    def recipe(self, dense: Recipe) -> Recipe:
-        """Of the sparse fits. They have four checkpoints after step 0."""
+    def recipe(self, dense: Recipe, head_budget: int | None = None) -> Recipe:
+        """Of the sparse fits, with four checkpoints. One to a budget takes twice the steps."""
         require_count("sparse_steps", self.sparse_steps)
+        steps = self.sparse_steps * (2 if head_budget else 1)
         return replace(
             dense,
-            steps=self.sparse_steps,
+            head_budget=head_budget,
+            steps=steps,
             lr=self.sparse_lr,
             batch_size=self.sparse_batch_size,
-            checkpoint_every=-(-self.sparse_steps // 4),
+            checkpoint_every=-(-steps // 4),
         )

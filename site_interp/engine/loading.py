@@ -19,6 +19,7 @@ from transformers import (
 
 from site_interp.engine.load_errors import SUPPORTED, explained
 from site_interp.engine.placement import DeviceMap, MaxMemory, placement
+from site_interp.engine.recompute import recompute_transient_weights
 from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Vocabulary, remember_tokenizer
 from site_interp.errors import ModelError
@@ -47,7 +48,13 @@ def load_model(
     source = os.path.expanduser(name)
     options = placement(device, dtype, device_map, max_memory, quantization)
     with explained(source), torch.random.fork_rng(devices=[]):
-        _config(source)
+        config = _config(source).get_text_config()
+        if quantization and (
+            hasattr(config, "num_local_experts") or hasattr(config, "num_experts")
+        ):
+            from site_interp.engine.experts import METHOD
+
+            options["quantization_config"].quant_method = METHOD
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         # For offloaded weights that cannot be read from the checkpoint as they are.
         spill = tempfile.TemporaryDirectory(prefix="site-interp-")
@@ -59,6 +66,7 @@ def load_model(
             **options,
         )
         weakref.finalize(module, spill.cleanup)
+    recompute_transient_weights(module)
     return to_bridge(module, tokenizer)
 
 

@@ -36,9 +36,9 @@ def fit(
         injection = fit(model, load_task("antonym"), seed=0)
 
     `recipe` takes the fields of `Recipe`: n_prompts=50, n_shots=10, steps=400, lr=0.2,
-    batch_size=1, checkpoint_every=50, n_valid=100 and loss="first_token". For fv and mtv it takes
-    those of `Baselines`. `sparsity` λ adds λ·Σα to SITE's loss. What `check` finds in the task
-    comes first, as warnings.
+    batch_size=1, checkpoint_every=50, n_valid=100, loss="first_token" and head_budget=None. For fv
+    and mtv it takes those of `Baselines`. `sparsity` λ adds λ·Σα to SITE's loss. What `check` finds
+    in the task comes first, as warnings.
     """
     spec = FitSpec(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
     try:

@@ -33,8 +33,10 @@ from site_interp.engine.stepping import cross_entropy, target_losses
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, tree_size
 from site_interp.engine.variants import gated
+from site_interp.errors import OptionError
 from site_interp.interventions.hooks import per_token_hooks
 from site_interp.interventions.protocol import Hook
+from site_interp.methods.budget import Budget, Gates, hard_gates
 from site_interp.progress import progress_bar
 
 T = TypeVar("T")
@@ -110,6 +112,10 @@ def fit_gates(
     progress: bool,
 ) -> Optimized:
     """Fit `params["logits"]`, a row a problem. `embeddings` has one for each of their tasks."""
+    if (recipe.head_budget or 0) > (total := embeddings[0, ..., 0].numel()):
+        raise OptionError(f"head_budget is {recipe.head_budget}, but there are only {total} heads.")
+    if recipe.head_budget and any(problem.sparsity for problem in problems):
+        raise OptionError("Give a sparsity or a head_budget, not both.")
     device = input_device(model)
     embeddings = embeddings.to(device)
     sparsity = torch.tensor([problem.sparsity for problem in problems], device=device)
@@ -125,10 +131,12 @@ def fit_gates(
     ]
 
     steps = _steps(model, schedule, token_budget)
+    budget = Budget(recipe.head_budget, recipe.steps) if recipe.head_budget else None
+    training = budget.training if budget else torch.sigmoid
 
     def hooks(params: Params, part: _Part) -> list[Hook]:
         cells = torch.from_numpy(part.one.layout.cells).to(device)
-        alpha = params["logits"].sigmoid()[part.problems[cells]]
+        alpha = training(params["logits"])[part.problems[cells]]
         alpha = alpha * part.injected[cells][..., None, None]
         return per_token_hooks(embeddings, part.embeddings[cells], alpha)
 
@@ -141,7 +149,7 @@ def fit_gates(
         model: TransformerBridge, checkpoints: list[Params]
     ) -> Float[Tensor, "checkpoint problem"]:
         steps.close()  # frees the last steps' prefixes
-        alphas = torch.stack([checkpoint["logits"].sigmoid() for checkpoint in checkpoints])
+        alphas = torch.stack([gates_of(own["logits"], recipe) for own in checkpoints])
         users = defaultdict(list)  # problems with the same validation prompts share them
         for number, problem in enumerate(problems):
             for task, items in enumerate(problem.validation):
@@ -171,9 +179,15 @@ def fit_gates(
             score_checkpoints=validate,
             steps=recipe.steps,
             lr=recipe.lr,
+            optimizer=budget.optimizer if budget else torch.optim.Adam,
             checkpoint_every=recipe.checkpoint_every,
             progress=progress,
         )
+
+
+def gates_of(logits: Gates, recipe: Recipe) -> Gates:
+    """The α's that fitted logits stand for."""
+    return hard_gates(logits, recipe.head_budget) if recipe.head_budget else logits.sigmoid()
 
 
 def _steps(

@@ -25,7 +25,7 @@ from site_interp.errors import FitError, NonFiniteError, OptionError, require_co
 from site_interp.interventions.identity import require_shape
 from site_interp.interventions.injection import Embedding, Injection
 from site_interp.methods.embedding import embedding_prompts
-from site_interp.methods.gates import Problem, fit_gates
+from site_interp.methods.gates import Problem, fit_gates, gates_of
 from site_interp.methods.record import record
 
 GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
@@ -94,7 +94,7 @@ def fit_all(
             for row, i in enumerate(group):
                 if row not in failures:
                     made = _record(model, listed[i], templates[i], settings)
-                    results[i] = _injection(fitted, row, embeddings[i], **made)
+                    results[i] = _injection(fitted, row, embeddings[i], settings, made)
                 elif len(group) > 1:  # a NaN spreads through a shared pass, so try it alone
                     groups.append([i])
                 else:
@@ -136,7 +136,7 @@ def fit_shared(
     for spec, embedding in zip(specs, found, strict=True):
         made = _record(model, spec, own, settings)
         made["recipe"]["shared_by"] = list(named)
-        injections[spec.task.name] = _injection(fitted, 0, embedding, **made)
+        injections[spec.task.name] = _injection(fitted, 0, embedding, settings, made)
     return injections
 
 
@@ -178,15 +178,17 @@ def _record(
 
 
 def _injection(
-    fitted: Optimized, row: int, embedding: Embedding, *, recipe: dict[str, Any], **made: Any
+    fitted: Optimized, row: int, embedding: Embedding, recipe: Recipe, made: dict[str, Any]
 ) -> Injection:
     assert isinstance(fitted.best_step, list)
     history = fitted.history[fitted.history["problem"] == row]
-    checkpoints = {step: p["logits"][row].sigmoid() for step, p in fitted.checkpoints.items()}
+    checkpoints = {
+        step: gates_of(p["logits"][row, None], recipe)[0] for step, p in fitted.checkpoints.items()
+    }
+    made["recipe"]["best_step"] = fitted.best_step[row]
     return Injection(
         embedding,
         checkpoints[fitted.best_step[row]],
-        recipe=recipe | {"best_step": fitted.best_step[row]},
         history=history.drop(columns="problem").reset_index(drop=True),
         checkpoints=checkpoints,
         **made,

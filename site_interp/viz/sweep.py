@@ -28,7 +28,9 @@ def sweep(scores: pd.DataFrame) -> Section:
 def _over_seeds(scores: pd.DataFrame, metric: str) -> pd.DataFrame:
     groups = scores[scores["level"] == "all"].groupby(["model", "template", "method"], sort=False)
     columns = {"accuracy": "mean", "low": "min", "high": "max", "seeds": "count"}
-    found = groups.agg(tasks=("tasks", "min"), **{k: (metric, how) for k, how in columns.items()})
+    found = groups.agg(
+        tasks=("tasks", "min"), n=("n", "min"), **{k: (metric, how) for k, how in columns.items()}
+    )
     return found.reset_index()
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import bitsandbytes.functional as bnb
 import pytest
 import torch
 import transformers as tf
@@ -66,12 +67,15 @@ def test_each_of_the_papers_models_follows_the_reference(name, tmp_path, task, m
 
 
 @pytest.mark.parametrize("name", [*paper_models.FOUR_BIT, "Gemma-3-4B-pt"])
-def test_nf4_follows_the_reference_in_nf4(name, tmp_path, task):
+def test_nf4_follows_the_reference_with_rounded_weights(name, tmp_path, task):
     folder = paper_models.save(name, tmp_path)
     model = si.load_model(folder, device=tiny.DEVICE, quantization="nf4")
-    assert model.blocks[0].attn.o.original_component.weight.dtype == torch.uint8
-    bits = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    fitted = assert_follows(model, plain(folder, quantization_config=bits), task)
+    assert all(w.dtype == torch.uint8 or w.numel() <= 512 for w in model.blocks.parameters())
+    reference = plain(folder)
+    for path, weight in reference.model.get_decoder().layers.named_parameters():
+        if "_proj" in path:
+            weight.data = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.data, quant_type="nf4"))
+    fitted = assert_follows(model, reference, task)
     fitted.check_model(plain(folder).model)  # the identity holds across NF4
 
 
@@ -113,6 +117,22 @@ def test_a_split_model_gives_the_whole_ones_results(name, places, tmp_path, task
     for own in (whole, model):
         si.Run(tmp_path / "run", own, recipe=si.Recipe(**tiny.QUICK)).injections([task])
     assert len(list((tmp_path / "run/fits").iterdir())) == 1
+
+
+@pytest.mark.parametrize("how", ["whole", "disk", "nf4"])
+def test_a_backward_pass_holds_no_offloaded_or_unpacked_weight(how, tmp_path):
+    folder = paper_models.save("Mixtral-8x7B-v0.1", tmp_path)
+    options = {"device": "cpu", "quantization": "nf4" if how == "nf4" else None}
+    model = split(folder, "disk", "cpu") if how == "disk" else si.load_model(folder, **options)
+    alpha, held = torch.full((2, 8), 0.5, requires_grad=True), []
+    hooks = si.injection_hooks(torch.ones(2, 8, 8), alpha)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: held.append(x.numel()) or x, lambda x: x
+    ):
+        loss = model.run_with_hooks(torch.tensor([[3]]), fwd_hooks=hooks, stop_at_layer=1).sum()
+    loss.backward()
+    assert alpha.grad[0].all() and (max(held) >= 64 * 64) == (how == "whole")
+    assert all(w.is_meta == (how == "disk") for w in model.blocks[0].parameters())
 
 
 @needs(1)

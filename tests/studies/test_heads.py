@@ -13,7 +13,6 @@ import site_interp as si
 from site_interp.data.sampling import demonstrations
 from site_interp.studies import Fit, Probe, model_source
 from site_interp.studies.heads import baselines, pairs
-from site_interp.studies.heads.pruning import pruned
 from site_interp.studies.heads.stability import kappa
 from tests import planted, tiny
 from tests.planted import CARRIERS, NOISY, SEARCH
@@ -47,10 +46,27 @@ def test_the_path_shows_every_candidate_and_a_list_that_falls_short_says_so(know
     assert len(capped.heads) <= 2 and not capped.keeps
 
 
-def test_pruning_drops_the_heads_that_are_not_needed(known):
-    run, (task, _) = known
-    every = run.injections([task])[task.name].top(16)
-    assert pruned(run, [(task, every)], 3)[0].heads() == KNOWN
+def test_a_fit_to_a_budget_finds_the_known_heads(known):
+    run, tasks = known
+    recipe = SEARCH.recipe(run.recipe, head_budget=3)
+    for own in run.fits([Fit(task, recipe=recipe) for task in tasks]):
+        assert own.heads() == KNOWN and own.alpha.sum() == 3
+
+
+def test_a_path_with_no_short_set_falls_back_on_the_budget(known):
+    search = dataclasses.replace(SEARCH, sparsities=(1e-9,), max_heads=3)
+    for own in si.studies.short_lists(*known, search).values():
+        assert (own.heads, own.budgeted, own.keeps) == (KNOWN, True, True)
+        assert len(own.fit.heads()) > 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"head_budget": 17}, "only 16 heads"), ({"head_budget": 2, "sparsity": 1}, "not both")],
+)
+def test_a_budget_that_makes_no_sense_is_refused(model, task, options, cause):
+    with pytest.raises(si.OptionError, match=cause):
+        si.fit(model, task, **tiny.QUICK, **options)
 
 
 def test_effects_and_gradients_are_those_of_the_reference(each, task, tmp_path):

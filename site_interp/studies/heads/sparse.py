@@ -1,9 +1,9 @@
 """What is the smallest set of heads that does the task?
 
-Each λ of a path gives a fit, and its heads with α > 0.5 are a candidate. Of those that are longer
-than a list may be, the shortest is pruned to that length, as one more candidate. The short list is
-the smallest candidate that, injected hard, keeps the asked share of the dense fit's validation
-accuracy. Test items play no part in the choice.
+Each λ of a path gives a fit, and its heads with α > 0.5 are a candidate. If some are longer than a
+list may be, a fit to a budget of that length is one more candidate. The short list is the smallest
+candidate that, injected hard, keeps the asked share of the dense fit's validation accuracy, or else
+the one with the lowest validation loss. Test items play no part in the choice.
 """
 
 import math
@@ -17,8 +17,7 @@ from site_interp.data.recipe import HeadSearch
 from site_interp.data.task import Task, by_name
 from site_interp.interventions.injection import Injection
 from site_interp.studies.comparisons import labelled, prompted
-from site_interp.studies.heads.pruning import pruned
-from site_interp.studies.requests import Failed, Fit, Trial, derived
+from site_interp.studies.requests import Failed, Fit, Probe, Trial, derived
 from site_interp.studies.run import Run
 from site_interp.studies.summaries import compare, with_intervals
 
@@ -32,11 +31,14 @@ class ShortList:
     injection: Injection
     """α is 1 for the heads of the list, and 0 for the others."""
     fit: Injection
-    """The sparse fit that it came from."""
+    """The sparse fit that it came from, or for a `budgeted` list the nearest longer one."""
     valid_accuracy: float
     dense_valid_accuracy: float
     keeps: bool
     """Whether it keeps the asked share of the dense fit's validation accuracy."""
+    valid_loss: float
+    budgeted: bool
+    """Whether it was fitted to a budget of heads, and not with a λ."""
 
     @property
     def heads(self) -> list[str]:
@@ -47,7 +49,8 @@ class ShortList:
         return self.fit.recipe["sparsity"]
 
     def _repr_html_(self) -> str:
-        facts = {"λ": self.sparsity, "validation accuracy": f"{self.valid_accuracy:.1%}"}
+        facts = {"λ": "none: a budget" if self.budgeted else self.sparsity}
+        facts |= {"validation accuracy": f"{self.valid_accuracy:.1%}"}
         facts |= {"dense": f"{self.dense_valid_accuracy:.1%}", "heads": " ".join(self.heads)}
         title = f"{self.fit.recipe['task']}: {len(self.heads)} heads"
         return display.card(title, facts, display.head_map(self.injection.alpha.tolist()))
@@ -56,7 +59,7 @@ class ShortList:
 def short_lists(
     run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT
 ) -> dict[str, ShortList | Failed]:
-    """Each task's short list. Where no short candidate keeps the share, the most accurate."""
+    """Each task's short list. Where no short candidate keeps the share, the best by loss."""
     return {
         name: found if isinstance(found, Failed) else _choose(found, search)
         for name, found in _candidates(run, tasks, search).items()
@@ -72,11 +75,13 @@ def listed(run: Run, tasks: Sequence[Task], search: HeadSearch) -> list[tuple[Ta
 def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> pd.DataFrame:
     """A row for each task's dense fit (`sparsity` 0) and each candidate, with its test accuracy.
 
-    `heads` counts a candidate's heads, `names` lists them, and `chosen` marks the short list.
+    `heads` counts a candidate's heads, `names` lists them, and `chosen` marks the short list. A
+    candidate that is `budgeted` stands at the λ of the nearest longer one.
     """
     dense, trials = run.injections(tasks), []
     for task, found in zip(tasks, _candidates(run, tasks, search).values(), strict=True):
         labels = {"sparsity": 0.0, "heads": 0, "names": "", "chosen": False, "keeps": False}
+        labels["budgeted"] = False
         if isinstance(found, Failed):
             trials.append(Trial(task, found, labels=labels | {"valid_accuracy": math.nan}))
             continue
@@ -87,7 +92,7 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
         for own in found:
             labels = {"sparsity": own.sparsity, "heads": len(own.heads)}
             labels |= {"names": " ".join(own.heads), "chosen": own is chosen, "keeps": own.keeps}
-            labels |= {"valid_accuracy": own.valid_accuracy}
+            labels |= {"budgeted": own.budgeted, "valid_accuracy": own.valid_accuracy}
             trials.append(Trial(task, own.injection, exact=False, labels=labels))
     return labelled(run, with_intervals(run.score(trials)))
 
@@ -132,28 +137,35 @@ def _candidates(
     for name, own in sets.items():
         if long := [fit for fit, _ in own if len(fit.heads()) > length]:
             nearest[name] = min(long, key=lambda fit: len(fit.heads()))
-    cut = pruned(run, [(named[name], fit.hard()) for name, fit in nearest.items()], length)
+    cut = run.fits([Fit(named[name], recipe=search.recipe(run.recipe, length)) for name in nearest])
     failed = {name: path for name, path in paths.items() if isinstance(path, Failed)}
     for (name, fit), short in zip(nearest.items(), cut, strict=True):
         if isinstance(short, Failed):
             failed[name] = short
         else:
-            sets[name].append((fit, short))
+            sets[name].append((fit, short.hard()))
 
     trials = [
         Trial(named[name], injection, split="valid", exact=False)
         for name, own in sets.items()
         for injection in (dense[name], *(hard for _, hard in own))
     ]
+    probes = [
+        Probe(named[name], [hard for _, hard in own], split="valid", limit=run.recipe.n_valid)
+        for name, own in sets.items()
+    ]
+    losses = dict(zip(sets, run.measure(probes), strict=True))
     found: dict[str, list[ShortList] | Failed] = {}
     for name, rows in run.score(trials).groupby("task") if trials else ():
         whole, *accuracies = rows["accuracy"]
+        if isinstance(table := losses[name], Failed) or not rows["n"].all():
+            failed[name] = table if isinstance(table, Failed) else Failed(rows["error"].max())
+            continue
+        least, path = search.keep * whole - 1e-9, len(search.sparsities)
         found[name] = [
-            ShortList(hard, fit, accuracy, whole, accuracy >= search.keep * whole - 1e-9)
-            for (fit, hard), accuracy in zip(sets[name], accuracies, strict=True)
+            ShortList(hard, fit, score, whole, score >= least, table[i].mean().item(), i == path)
+            for i, ((fit, hard), score) in enumerate(zip(sets[name], accuracies, strict=True))
         ]
-        if not rows["n"].all():
-            failed[name] = Failed(rows["error"].max())
     return {name: failed.get(name) or found[name] for name in named}
 
 
@@ -181,4 +193,4 @@ def _choose(candidates: list[ShortList], search: HeadSearch) -> ShortList:
     short = [own for own in candidates if len(own.heads) <= search.longest(own.fit.alpha.numel())]
     if keeping := [own for own in short if own.keeps]:
         return min(keeping, key=lambda own: (len(own.heads), -own.valid_accuracy))
-    return min(short, key=lambda own: (-own.valid_accuracy, len(own.heads)))
+    return min(short, key=lambda own: own.valid_loss)  # steadier than accuracy on few items

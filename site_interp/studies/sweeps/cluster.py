@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import site
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,24 +30,25 @@ class Cluster:
 @contextmanager
 def connected(address: str, workers: Workers, device: str | None) -> Iterator[Cluster]:
     """`address` is a cluster's, `auto` or `local`. A connection that the caller made is kept."""
-    environment = {"RAY_USAGE_STATS_ENABLED": "0"}
+    running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     with ExitStack() as stack:
-        restored = {"HOME": str(Path.home())} if address == "local" else {}
-        if address == "local":
+        home, environment = {"HOME": str(Path.home())}, {"RAY_USAGE_STATS_ENABLED": "0"}
+        if local := address == "local" and not running:
             environment = private_environment(stack.enter_context(tempfile.TemporaryDirectory()))
-        with mock.patch.dict(os.environ, environment):
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        try:
+            import ray
+        except ImportError:
+            raise ClusterError("This needs Ray: pip install ray, or the ray extra.") from None
+        if not running:
+            stack.callback(ray.shutdown)
             try:
-                import ray
-            except ImportError:
-                raise ClusterError("This needs Ray: pip install ray, or the ray extra.") from None
-            if not ray.is_initialized():
-                try:
-                    ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
-                except (OSError, ValueError, RuntimeError) as error:
-                    raise ClusterError(f"Cannot reach Ray at {address}: {error}") from error
-                stack.callback(ray.shutdown)
+                ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                raise ClusterError(f"Cannot reach Ray at {address}: {error}") from error
+        os.environ.update(home)  # where the models' cache is
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield Cluster(ray, *sized(nodes, workers, device), restored)
+        yield Cluster(ray, *sized(nodes, workers, device), home if local else {})
 
 
 def private_environment(home: str) -> dict[str, str]:
@@ -59,6 +62,8 @@ def private_environment(home: str) -> dict[str, str]:
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import site_interp
 from site_interp.errors import ClusterError, ModelError, SiteError
-from site_interp.interventions.hub import first_line
 from site_interp.studies.run import Run
 from site_interp.studies.sweeps.cluster import Cluster
 from site_interp.studies.sweeps.steps import Files, Step, Worker, inputs_of, store
@@ -132,11 +131,10 @@ class Dispatcher:
 
 
 def _mourn(model: str, error: Exception, deaths: int) -> None:
-    lines = str(error).strip().splitlines() or [""]
-    cause = " ".join(dict.fromkeys([first_line(error), lines[-1].strip()]))
     if deaths >= _LIVES:
+        cause = " ".join(str(error).strip().splitlines()[-2:])
         raise ClusterError(
             f"{deaths} workers in a row died at one step. Is site-interp installed on every node, "
             f"and does the model fit in memory there? Ray says: {cause}"
         )
-    warnings.warn(f"A worker for {model} died, and another takes over. {cause}", stacklevel=2)
+    warnings.warn(f"A worker for {model} died, and another takes over.", stacklevel=2)

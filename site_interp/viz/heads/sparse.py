@@ -69,7 +69,7 @@ def _lists(path: pd.DataFrame) -> Table:
     columns = {
         "Task": rows["task"],
         "Heads": rows["heads"],
-        "λ": rows["sparsity"].map("{:g}".format),
+        "λ": rows["sparsity"].map("{:g}".format).mask(rows["budgeted"], "budget"),
         "Dense (%)": percent(rows["dense_valid_accuracy"]),
         "Short list (%)": percent(rows["valid_accuracy"]),
         "Keeps the share": rows["keeps"].map({True: "yes", False: "no"}),
