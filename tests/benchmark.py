@@ -1,6 +1,7 @@
 """Time the engine against the plain reference in one run, or measure its peak memory.
 
     python -m tests.benchmark
+    python -m tests.benchmark --shape llama-3.1-8b --device cuda --dtype bfloat16
     python -m tests.benchmark --memory squad_val
 
 The engine does each job in full. The reference handles one prompt at a time, so its time is linear
@@ -8,23 +9,49 @@ in the work: it does `--share` of each part of a job, once before the engine and
 time is scaled up. `--share 1` runs whole fits, which takes over an hour on a CPU.
 """
 
+import copy
 import math
 import platform
 import random
 import resource
+import statistics
 import sys
 import time
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Literal
 
 import torch
 import transformers as tf
 import tyro
 
 import site_interp as si
+from site_interp.data.recipe import TOKEN_BUDGET
+from site_interp.engine.loading import to_bridge
+from site_interp.engine.placement import placement
+from site_interp.engine.support import running
+from site_interp.methods.function_vectors import drawn_examples, indirect_effect
 from tests.reference import Reference
+from tests.reference_baselines import probability
 
 QUIET = {"progress": False}
-ITEMS, ALPHAS = 100, 57
+ITEMS = 100
 RNG = random.Random(0)
+
+
+def sized(config, layers, heads, d_model, d_mlp, vocabulary):
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": d_model}
+    sizes |= {"intermediate_size": d_mlp, "vocab_size": vocabulary, "max_position_embeddings": 8192}
+    return partial(config, num_key_value_heads=8, head_dim=128, **sizes)
+
+
+SHAPES = {
+    "llama-3.1-8b": sized(tf.LlamaConfig, 32, 32, 4096, 14336, 128256),
+    "llama-3.1-70b": sized(tf.LlamaConfig, 80, 64, 8192, 28672, 128256),
+    "qwen3-8b": sized(tf.Qwen3Config, 36, 32, 4096, 12288, 151936),
+    "qwen3-32b": sized(tf.Qwen3Config, 64, 64, 5120, 25600, 151936),
+    "small": sized(tf.LlamaConfig, 1, 8, 16, 32, 50304),  # for trying the benchmark itself
+}
 
 
 def timed(job):
@@ -60,30 +87,114 @@ def race(job, theirs, mine):
     before = theirs()
     seconds, result = timed(mine)
     reference = (before + theirs()) / 2
-    print(
-        f"| `{job}` | {reference:,.0f} | {seconds:.1f} | {reference / seconds:.1f}× |", flush=True
-    )
+    row(job, f"{reference:,.0f} s", f"{seconds:.1f} s", f"{reference / seconds:.1f}×")
     return result
 
 
-def speed(name, device, dtype, share):
-    model = si.load_model(name, device=device, dtype=dtype)
-    module = model.original_model
-    plain = tf.AutoModelForCausalLM.from_pretrained(name, dtype=module.dtype).to(module.device)
-    reference = Reference(plain, tf.AutoTokenizer.from_pretrained(name))
-    twelve = si.load_tasks("twelve")
-    task = twelve[0]
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def matrix_rate(module):
+    """FLOP/s of large square products, over some seconds."""
+    size = 4096 if module.device.type == "cpu" else 8192
+    x, times = torch.randn(size, size, dtype=module.dtype, device=module.device), []
+    while len(times) < 2 or sum(times) < 3:
+        times.append(timed(lambda: x @ x)[0])
+    return 2 * size**3 / statistics.median(times[1:])
+
+
+def share_of_peak(job, model, mine):
+    """Only the products with the weights count as work: attention and all else is overhead."""
+    module, flops = model.original_model, []
+
+    def count(layer, args, output):
+        flops.append(2 * args[0].numel() * output.shape[-1])
+
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if type(layer).__name__ in ("Linear", "Conv1D"):
+                stack.enter_context(layer.register_forward_hook(count))
+        before = matrix_rate(module)
+        seconds = timed(mine)[0]
+    rate, peak = sum(flops) / seconds, (before + matrix_rate(module)) / 2
+    row(job, f"{peak / 1e9:,.0f} GFLOP/s", f"{rate / 1e9:,.0f} GFLOP/s", f"{rate / peak:.0%}")
+
+
+def overhead(job, model, reference, injection, task):
+    """16 prompts, 20 new tokens each: the median of 10 pairs of runs, in alternating order."""
+    module, tokenizer = getattr(model, "original_model", model), copy.deepcopy(reference.tokenizer)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    prompts = [reference.query(x) for x, _ in task.test[:16]]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(module.device)
+    options = {"min_new_tokens": 20, "max_new_tokens": 20, "pad_token_id": tokenizer.eos_token_id}
+
+    def generate(injected):
+        with injection.attach(model) if injected else nullcontext():
+            module.generate(**batch, do_sample=False, **options)
+
+    generate(True)
+    orders = [(False, True), (True, False)] * 5
+    pairs = [{on: timed(partial(generate, on))[0] for on in order} for order in orders]
+    times = [f"{statistics.median(pair[on] for pair in pairs):.2f} s" for on in (False, True)]
+    row(job, *times, f"{statistics.median(pair[True] / pair[False] for pair in pairs):.3f}×")
+
+
+def race_effects(model, reference, task, means, share):
+    """Of the default's 25 prompts the engine does 10: each costs it as much as the first."""
+    drawn = [drawn_examples(task, task.valid, 10, 0, "effect", i) for i in range(10)]
+    prompts = [
+        tuple(reference.tokens(reference.prompt(d[-1][0], d[:-1]))[0].tolist()) for d in drawn
+    ]
+    targets = [(reference.first_token(x, reference.answer(x, y)),) for *_, (x, y) in drawn]
+    heads = means.shape[0] * means.shape[1]
+    alone = torch.eye(heads + 1)[:, 1:].view(-1, *means.shape[:2])
+    passes = [
+        (prompt, target, a) for prompt, target in zip(drawn, targets, strict=True) for a in alone
+    ]
+
+    def theirs(some):
+        for (*shots, (x, _)), (target,), alpha in some:
+            probability(reference, reference.prompt(x, shots), target, means, alpha)
+
+    def mine():
+        with running(model, TOKEN_BUDGET):
+            indirect_effect(model, means, prompts, targets, TOKEN_BUDGET)
+
+    race("FV's indirect effect", lambda: scaled(theirs, passes, share / 2), mine)
+
+
+def models(name, shape, device, dtype):
+    """A bridge and the reference, which share their weights."""
+    options = placement(device, dtype, None, None, None)
+    tokenizer = tf.AutoTokenizer.from_pretrained(name)
+    if shape is None:
+        plain = tf.AutoModelForCausalLM.from_pretrained(name, **options)
+    else:
+        torch.manual_seed(0)
+        with options["device_map"][""]:
+            plain = tf.AutoModelForCausalLM.from_config(SHAPES[shape](), dtype=options["dtype"])
+        plain.lm_head.weight.data[len(tokenizer) :] = 0  # tokens that have no text never win
+    module = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+    module.set_attn_implementation("eager")
+    return to_bridge(module, tokenizer), Reference(plain, tokenizer)
+
+
+def speed(model, reference, twelve, share):
+    module, task = model.original_model, twelve[0]
     warm = si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET)
     plain_fit(reference, task, warm, 1e-3)
 
-    print(name, dtype, module.device, platform.machine(), f"{torch.get_num_threads()} threads\n")
-    print("| Job | Reference (s) | Engine (s) | Ratio |\n| --- | --: | --: | --: |")
+    print(module.dtype, module.device, platform.machine(), f"{torch.get_num_threads()} threads\n")
+    print("| Job | Against | Here | Ratio |\n| --- | --: | --: | --: |")
     own = race(
-        "fit", lambda: plain_fit(reference, task, warm, share), lambda: si.fit(model, task, **QUIET)
+        "`fit`",
+        lambda: plain_fit(reference, task, warm, share),
+        lambda: si.fit(model, task, **QUIET),
     )
     each = share / 4 if share < 1 else 1  # twelve tasks' samples add up
     fitted = race(
-        "fit_many",
+        "`fit_many`",
         lambda: sum(plain_fit(reference, one, warm, each) for one in twelve),
         lambda: si.fit_many(model, twelve, **QUIET),
     )
@@ -95,16 +206,19 @@ def speed(name, device, dtype, share):
     def generating():
         return scaled(generate, task.test[:ITEMS], share)
 
-    race("evaluate", generating, lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))
+    race("`evaluate`", generating, lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))
 
     # Real α's, since how soon an answer goes wrong decides the cost: the twelve fits' checkpoints.
     alphas = [i.checkpoints[step] for step in (400, 350, 300, 250, 200) for i in fitted.values()]
-    columns = {task.name: own} | {str(i): own.replace(alpha=alphas[i]) for i in range(ALPHAS - 1)}
-    race(
-        "transfer_matrix",
-        lambda: ALPHAS * generating(),
-        lambda: si.transfer_matrix(model, [task], columns, limit=ITEMS, **QUIET),
-    )
+    columns = {task.name: own} | {str(i): own.replace(alpha=a) for i, a in enumerate(alphas[:56])}
+    transfer = partial(si.transfer_matrix, model, [task], columns, limit=ITEMS, **QUIET)
+    race("`transfer_matrix`", lambda: len(columns) * generating(), transfer)
+    race_effects(model, reference, task, own.embedding, share)
+    overhead("attached to transformers", reference.model, reference, own, task)
+    overhead("attached to a bridge", model, reference, own, task)
+    prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
+    share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
+    share_of_peak("transfer", model, transfer)
 
 
 def peak_memory(name, device, dtype, task_name, share):
@@ -129,6 +243,7 @@ def peak_memory(name, device, dtype, task_name, share):
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
+    shape: Literal[tuple(SHAPES)] | None = None,
     device: str | None = None,
     dtype: str = "float32",
     share: float = 0.04,
@@ -137,13 +252,15 @@ def main(
     """Time the engine against the plain reference, or measure its peak memory.
 
     Args:
+        shape: Time random weights of this shape, with the model's tokenizer.
         share: How much of each job the reference does; with --memory, how much of the recipe runs.
         memory: Instead of timing, print the process's peak memory on this task.
     """
     if memory:
         peak_memory(model, device, dtype, memory, share)
     else:
-        speed(model, device, dtype, share)
+        print(shape or model, end=" ")
+        speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class Limits:
     def of(cls, token_budget: int, gradients: bool = False) -> "Limits":
         """A pass with gradients keeps every layer's activations, and so gets less."""
         share = token_budget // 4 if gradients else token_budget
-        return cls(tokens=max(1, share // 16), keys=share, scores=32 * share)
+        tokens = max(1, share // (16 if gradients else 8))
+        return cls(tokens=tokens, keys=share, scores=32 * share)
 
 
 @dataclass(frozen=True)
