@@ -47,6 +47,33 @@ def test_the_identity_tells_base_from_instruct_and_not_fp32_from_bf16(smol):
         si.generate(smol, ["a"], si.Injection(*tensors, identity=identity(NAME + "-Instruct")))
 
 
+def test_smollm2_learns_in_nf4_and_its_injection_serves_the_full_model(smol):
+    small, task = si.load_model(NAME, device="cpu", quantization="nf4"), si.load_task("demo-ing")
+    assert (
+        small.original_model.get_memory_footprint()
+        < 0.4 * smol.original_model.get_memory_footprint()
+    )
+    injection = si.fit(small, task, n_prompts=1, steps=10, batch_size=4, lr=0.5, n_valid=5)
+    assert injection.alpha.dtype == torch.float32
+    options = {"limit": 10, "max_new_tokens": 3}
+    unaided = si.evaluate(small, task, **options).accuracy
+    for model in (small, smol):
+        assert si.evaluate(model, task, injection, **options).accuracy > unaided + 0.3
+
+
+def test_smollm2_split_between_cpu_and_disk_gives_the_same_fit(smol):
+    split = si.load_model(NAME, device_map="auto", max_memory={"cpu": "350MB"})
+    assert set(split.original_model.hf_device_map.values()) == {"cpu", "disk"}
+    task, recipe = (
+        si.load_task("demo-ing"),
+        {"n_prompts": 1, "n_shots": 2, "steps": 2, "n_valid": 2},
+    )
+    mine, whole = (si.fit(model, task, **recipe) for model in (split, smol))
+    close(mine.checkpoints[2], whole.checkpoints[2], 1e-3)
+    answers = [si.generate(model, ["walk"], mine, max_new_tokens=2) for model in (split, smol)]
+    assert answers[0] == answers[1]
+
+
 def test_the_steering_example_in_the_docs_steers(smol, monkeypatch):
     monkeypatch.setattr(si, "load_model", lambda name: smol)
     names = {}

@@ -25,7 +25,7 @@ class Explorer(widgets.VBox):
     """A layer × head map of α, the card of the head that is clicked, and the model's answer.
 
         Explorer(run, tasks)                                    # the dense fits
-        Explorer(run, tasks, studies.short_lists(run, tasks))   # and the sparse ones
+        Explorer(run, tasks, studies.short_lists(run, tasks))   # and the sparse ones and lists
 
     The controls `task`, `fit`, `head`, `threshold` and `text` can be set from code through their
     `value`, and `card` holds the numbers on show.
@@ -41,10 +41,13 @@ class Explorer(widgets.VBox):
         dense = {n: own for n, own in run.injections(tasks).items() if isinstance(own, Injection)}
         if not dense:
             raise TaskError(f"No task has a fit to explore: {run.failures}")
-        sparse = {
-            n: own.fit for n, own in (short_lists or {}).items() if isinstance(own, ShortList)
+        lists = {n: own for n, own in (short_lists or {}).items() if isinstance(own, ShortList)}
+        fits = {
+            "sparse": {name: own.fit for name, own in lists.items()},
+            "short list": {name: own.injection for name, own in lists.items()},
+            "dense": dense,
         }
-        self._fits = {"sparse": sparse, "dense": dense} if sparse else {"dense": dense}
+        self._fits = {name: own for name, own in fits.items() if own}
         layers, heads = next(iter(dense.values())).alpha.shape
         names = [head_name(layer, head) for layer in range(layers) for head in range(heads)]
         narrow = {"layout": {"width": "220px"}}

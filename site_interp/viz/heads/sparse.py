@@ -1,11 +1,10 @@
 """The short lists, and the paths that they were chosen from."""
 
-import numpy as np
 import pandas as pd
 
 from site_interp.viz.comparisons import by_kind, method_table
 from site_interp.viz.section import Chart, Section
-from site_interp.viz.style import BLUE, GREEN, GREY, Panels, count_axis, error_bars
+from site_interp.viz.style import BLUE, GREEN, GREY, Panels, error_bars
 from site_interp.viz.tables import Table, percent, plain_table
 
 
@@ -25,13 +24,14 @@ def sparse_heads(scores: pd.DataFrame, path: pd.DataFrame) -> Section:
 def _path(path: pd.DataFrame) -> Chart:
     names = list(path["task"].unique())
     panels = Panels(names, "Heads injected", "Accuracy (%)", height=190)
+    most = 1.05 * max(1, path["heads"][path["sparsity"] > 0].max())
     for i, name in enumerate(names):
         own = path[path["task"] == name].sort_values("heads")
         sparse, dense = own[own["sparsity"] > 0], own[own["sparsity"] == 0].iloc[0]
-        chosen, x = own[own["chosen"]], np.log1p(sparse["heads"])
+        chosen, x = own[own["chosen"]], sparse["heads"]
         traces = {
             "Dense fit, test": {
-                "x": np.log1p([0, dense["heads"]]),
+                "x": [0, most],
                 "y": [100 * dense["accuracy"]] * 2,
                 "mode": "lines",
                 "line": {"color": BLUE, "dash": "dash"},
@@ -50,14 +50,14 @@ def _path(path: pd.DataFrame) -> Chart:
                 "hovertemplate": "%{customdata[0]} heads, λ = %{customdata[1]}: %{y:.1f}%",
             },
             "Short list": {
-                "x": np.log1p(chosen["heads"]),
+                "x": chosen["heads"],
                 "y": 100 * chosen["accuracy"],
                 "marker": {"color": "black", "symbol": "circle-open", "size": 13},
             },
         }
         for label, trace in traces.items():
             panels.add(i, label, **{"mode": "markers"} | trace)
-    count_axis(panels.figure, int(path["heads"].max()))
+    panels.figure.update_xaxes(range=[-0.03 * most, most])
     panels.figure.update_yaxes(range=[-4, 106])
     text = "Each candidate set, injected hard, with 95% intervals. The short list is chosen on "
     return Chart(panels.finish(), text + "validation accuracy.", path)
