@@ -3,11 +3,11 @@ from . import explorer as explorer
 from . import studies as studies
 from . import viz as viz
 from .data.cluster import Workers as Workers
+from .data.head_search import HeadSearch as HeadSearch
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
 from .data.recipe import Baselines as Baselines
-from .data.recipe import HeadSearch as HeadSearch
 from .data.recipe import Recipe as Recipe
 from .data.task import Example as Example
 from .data.task import Task as Task

@@ -7,6 +7,7 @@ engine to it, and the benchmark times the engine against it. Which examples to u
 from contextlib import contextmanager
 
 import torch
+from scipy.optimize import brentq
 
 PROJECTIONS = ("self_attn.o_proj", "attn.c_proj", "attention.dense", "attn.out_proj")
 
@@ -127,6 +128,30 @@ class Reference:
             adam.step()
             alphas.append(logits.detach().sigmoid())
         return alphas
+
+    def train_to_budget(self, examples, embedding, k, lr):
+        """The k chosen heads after each step, as a mask, with one example a step."""
+        logits = torch.zeros(len(self.projections), self.heads, requires_grad=True)
+        adam, masks = torch.optim.Adam([logits], betas=(0.9, 0.99)), []
+
+        def top():
+            order = sorted(range(logits.numel()), key=lambda i: -logits.flatten()[i].item())
+            return torch.tensor([float(i in order[:k]) for i in range(len(order))]).view_as(logits)
+
+        for step, example in enumerate(examples):
+            done, soft = step / len(examples), logits.detach().sigmoid()
+            alpha = (top() if done > 0.4 else soft.clone()).requires_grad_()
+            self.loss(example, embedding, alpha).backward()
+            slope = soft * (1 - soft)
+            logits.grad = slope * (alpha.grad - (slope * alpha.grad).sum() / slope.sum())
+            adam.param_groups[0]["lr"] = lr * min(1, (1 - done) / 0.4 + 0.05)
+            adam.step()
+            left = max(0, 1 - (step + 1) / len(examples) / 0.4)
+            total = k + (logits.numel() / 2 - k) * left**3
+            shift = brentq(lambda s, t=total: (logits.data + s).sigmoid().sum().item() - t, -50, 50)
+            logits.data = (logits.data + shift).clamp(-6, 4)
+            masks.append(top())
+        return masks
 
     def generate(self, prompt, embedding=None, alpha=None, new_tokens=20, cache=False):
         """All `new_tokens` greedy tokens. With `cache`, the model's own KV cache is used."""

@@ -8,16 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.reading.options import ReadOptions
-from site_interp.data.recipe import (
-    SEEDS,
-    SHARED_STEPS,
-    TOKEN_BUDGET,
-    Baselines,
-    HeadSearch,
-    Method,
-    Recipe,
-)
+from site_interp.data.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Baselines, Method, Recipe
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
 from site_interp.errors import OptionError, require_count

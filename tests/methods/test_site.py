@@ -149,3 +149,15 @@ def test_an_interrupted_fit_leaves_only_the_users_hook(task):
 def test_mistakes_are_named(model, task, options, cause):
     with pytest.raises(si.SiteError, match=cause):
         si.fit(model, task, **QUICK | options)
+
+
+def test_a_fit_to_a_budget_follows_the_reference(model, reference, task):
+    embedding = tiny.random_injection(model).embedding
+    one = si.Task("one", train=task.train[:1], valid=task.valid[:2], test=task.test[:2])
+    recipe = {"head_budget": 5, "steps": 10, "lr": 0.7, "checkpoint_every": 1, "n_shots": 0}
+    specs = [si.FitSpec(one, embedding=embedding), si.FitSpec(task, embedding=-embedding)]
+    fitted = si.fit_all(model, specs, **recipe)[0]
+    expected = reference.train_to_budget([task.train[0]] * 10, embedding, 5, 0.7)
+    assert [fitted.checkpoints[i + 1].tolist() for i in range(10)] == [m.tolist() for m in expected]
+    losses = [reference.loss(task.train[0], embedding, mask).item() for mask in expected[4:-1]]
+    assert fitted.history["loss"][6:].tolist() == pytest.approx(losses, abs=1e-3)

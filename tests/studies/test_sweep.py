@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
@@ -18,7 +20,8 @@ import site_interp as si
 from site_interp.cli import main
 from site_interp.studies import model_source
 from site_interp.studies.sweeps import grid, steps
-from site_interp.studies.sweeps.cluster import private_environment, sized
+from site_interp.studies.sweeps.cluster import Cluster, private_environment, sized
+from site_interp.studies.sweeps.dispatch import Dispatcher
 from tests import tiny
 
 TASKS = ["demo-plural", "demo-past"]
@@ -236,3 +239,77 @@ def test_a_sweep_on_two_nodes_outlives_a_worker_and_its_driver(cluster, whole, m
     subprocess.run(args, env=environment, check=True, timeout=300)
     assert_same(tmp_path, whole)
     assert first.items() <= second.items() <= results(folder).items()
+
+
+def test_a_local_ray_does_a_shard_and_reports_a_model_that_fails(whole, models, tmp_path):
+    args = command([str(tmp_path / "absent"), *models], tmp_path, "--ray=local", "--shard=0/2")
+    args = [sys.executable, "-m", "site_interp", *args, "--workers=2"]
+    environment = os.environ | {"RAY_worker_niceness": "0"}
+    ended = subprocess.run(args, env=environment, capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 3 and "absent: Cannot load the model" in ended.stderr
+    assert len(list(tmp_path.glob("run/fits/*"))) == 4
+    assert main(command(models, tmp_path)) == 0
+    assert_same(tmp_path, whole)
+
+
+class Died(Exception):
+    pass
+
+
+class InlineRay:
+    """As much of Ray as the dispatcher uses, in this process. `fault` may spoil any reply."""
+
+    exceptions = SimpleNamespace(RayError=Died, RayTaskError=KeyError)
+
+    def __init__(self, fault):
+        self.fault, self.asked = fault, []
+
+    def remote(self, kind):
+        def start(model, options):
+            self.asked.append(options)
+            actor = kind(model, options | {"device_map": None})
+            calls = {name: getattr(actor, name) for name in ("version", "take")}
+            remote = {n: SimpleNamespace(remote=partial(partial, f)) for n, f in calls.items()}
+            return SimpleNamespace(**remote)
+
+        return SimpleNamespace(options=lambda **_: SimpleNamespace(remote=start))
+
+    def get(self, call):
+        return self.fault(call(), call)
+
+    def wait(self, calls, timeout):
+        return calls[:1], calls[1:]
+
+    def kill(self, actor):
+        pass
+
+
+def dying(reply, call):
+    if call.args and call.args[0] and call.args[0].stage == "fit":
+        raise Died("out of memory")
+    return reply
+
+
+def another_copy(reply, call):
+    return reply._replace(model_key="other") if call.args and call.args[0] else reply
+
+
+@pytest.mark.parametrize(
+    ("fault", "actors", "cause"),
+    [
+        (lambda reply, call: reply, 1, ""),
+        (dying, 3, "3 workers in a row died"),
+        (another_copy, 1, "differs from another's"),
+        (lambda reply, call: reply if call.args else "0.0", 1, "has site-interp 0.0"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:A worker for")
+def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, task, tmp_path):
+    ray, options = InlineRay(fault), OPTIONS | {"device": None}
+    runs = {models[0]: si.Run(tmp_path, models[0], **options)}
+    dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options, lambda count: None)
+    cells = grid.grid(models[:1], [task], [si.Template()], [0, 1])
+    dispatcher.complete([steps.steps_of([cell], []) for cell in cells])
+    assert [own["device_map"] for own in ray.asked] == ["auto"] * actors  # for its two GPUs
+    assert cause in dispatcher.failures[models[0]] if cause else not dispatcher.failures
+    assert len(list(tmp_path.glob("fits/*"))) == (0 if cause else 2)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import pandas as pd
 import torch
 
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
-from site_interp.data.recipe import HeadSearch
 from site_interp.data.task import Task
 from site_interp.interventions.injection import Embedding, Injection
 from site_interp.studies.comparisons import labelled, prompted

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from site_interp.data.recipe import HeadSearch
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.task import Task
 from site_interp.errors import OptionError, require_count
 from site_interp.interventions.injection import Alpha, Injection, highest

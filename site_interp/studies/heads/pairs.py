@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
-from site_interp.data.recipe import SEEDS, HeadSearch
+from site_interp.data.recipe import SEEDS
 from site_interp.data.task import Task
 from site_interp.interventions.injection import Injection
 from site_interp.studies.heads.sparse import DEFAULT

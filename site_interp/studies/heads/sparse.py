@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from site_interp import display
-from site_interp.data.recipe import HeadSearch
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.task import Task, by_name
 from site_interp.interventions.injection import Injection
 from site_interp.studies.comparisons import labelled, prompted

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
-from site_interp.data.recipe import SEEDS, HeadSearch
+from site_interp.data.recipe import SEEDS
 from site_interp.data.task import Task
 from site_interp.errors import require_count
 from site_interp.interventions.injection import Injection
