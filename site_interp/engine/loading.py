@@ -18,13 +18,15 @@ from transformers import (
 )
 
 from site_interp.engine.load_errors import SUPPORTED, explained
+from site_interp.engine.memory import SMALLER
 from site_interp.engine.placement import DeviceMap, MaxMemory, placement
 from site_interp.engine.recompute import recompute_transient_weights
 from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Vocabulary, remember_tokenizer
-from site_interp.errors import ModelError
+from site_interp.errors import ModelError, OutOfMemoryError, ran_out_of_memory
 from site_interp.files import PathLike
 from site_interp.interventions.hub import first_line
+from site_interp.interventions.offloaded import execution_device
 
 
 def load_model(
@@ -48,7 +50,12 @@ def load_model(
     source = os.path.expanduser(name)
     options = placement(device, dtype, device_map, max_memory, quantization)
     with explained(source), torch.random.fork_rng(devices=[]):
-        config = _config(source).get_text_config()
+        config = _config(source)
+        if quantization and getattr(config, "quantization_config", None):
+            raise ModelError(
+                f"{source} is quantised already. Leave quantization off, or load the original."
+            )
+        config = config.get_text_config()
         if quantization and (
             hasattr(config, "num_local_experts") or hasattr(config, "num_experts")
         ):
@@ -99,11 +106,16 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
                 tokenizer=copy.deepcopy(tokenizer),
                 model_name=name,
             )
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
+        if ran_out_of_memory(error):
+            raise OutOfMemoryError(f"{name} does not fit in memory. {SMALLER}") from error
         raise ModelError(
             f"TransformerLens cannot wrap {name} ({type(module).__name__}): "
             f"{first_line(error)[:200]} {SUPPORTED}"
         ) from error
+    if len(getattr(module, "hf_device_map", ())) > 1 and hasattr(model, "ln_final"):
+        place = execution_device(model.ln_final)  # the bridge may compute it past accelerate's hook
+        model.ln_final.register_forward_pre_hook(lambda _, args: (args[0].to(place), *args[1:]))
     remember_tokenizer(model, tokenizer)
     model.eval()
     for parameter in (*model.parameters(), *module.parameters()):

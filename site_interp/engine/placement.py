@@ -15,6 +15,8 @@ DeviceMap = str | Mapping[str, int | str | torch.device]
 MaxMemory = Mapping[int | str, int | str]
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+# The unembedding, and the fused projections, which TransformerLens has to cut apart.
+_UNQUANTISED = ("lm_head", "embed_out", "c_attn", "query_key_value", "qkv_proj", "mlp.gate_up_proj")
 _DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,
@@ -33,7 +35,7 @@ def placement(
     """The checked options of `from_pretrained`. Weights go straight to their devices."""
     if device is not None and device_map is not None:
         raise OptionError("Give a device or a device_map, not both.")
-    options: dict[str, Any] = {"dtype": _dtype(dtype)}
+    options: dict[str, Any] = {"dtype": to_dtype(dtype)}
     options["device_map"] = {"": _device(device)} if device_map is None else _map(device_map)
     if max_memory is not None:
         if options["device_map"] not in _STRATEGIES:
@@ -44,7 +46,7 @@ def placement(
     return options
 
 
-def _dtype(dtype: str | torch.dtype) -> torch.dtype:
+def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
     found = _DTYPES.get(str(dtype).removeprefix("torch."))
     if found is None:
         raise OptionError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
@@ -106,5 +108,8 @@ def _nf4(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise OptionError("NF4 needs bitsandbytes: pip install bitsandbytes, or the nf4 extra.")
     return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=list(_UNQUANTISED),
     )

@@ -6,9 +6,16 @@ from contextlib import contextmanager
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.engine.memory import SMALLER
 from site_interp.engine.state import frozen, hook_points, hooked, input_device
 from site_interp.engine.tree import PrefixTree
-from site_interp.errors import ModelError, OptionError, SiteError, require_count
+from site_interp.errors import (
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    ran_out_of_memory,
+    require_count,
+)
 from site_interp.interventions.attachment import is_attached
 from site_interp.interventions.hooks import capture_hooks, z_name
 from site_interp.interventions.identity import head_shape
@@ -59,9 +66,9 @@ def _check_shared_prefix(model: TransformerBridge) -> None:
         prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
         _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts], width=len(prompts))
         shared = torch.cat([one.logits() for one in passes]).float()
-    except (SiteError, torch.OutOfMemoryError):
-        raise
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+        if ran_out_of_memory(error):
+            raise OutOfMemoryError(f"The model has no room to run. {SMALLER}") from error
         raise ModelError(f"{problem}: {error}") from error
     plain = torch.stack([_plain_logits(model, prompt) for prompt in prompts]).float()
     # Loose enough for TF32 and for half precision; a wrong position or mask is far beyond it.

@@ -56,7 +56,8 @@ def attach(
     methods = [(model, "generate"), (model, "generate_stream")] * bridged + [(module, "generate")]
     with ExitStack() as stack:
         stack.enter_context(_instance_attribute(module, _MARK, True))
-        stack.enter_context(module.register_forward_pre_hook(tracker.see, with_kwargs=True))
+        for entry in dict.fromkeys((module, module.base_model)):  # .forward() skips the first
+            stack.enter_context(entry.register_forward_pre_hook(tracker.see, with_kwargs=True))
         for owner, name in methods:
             if hasattr(owner, name):
                 marked = tracker.marking(getattr(owner, name), reading=owner is module)
@@ -117,7 +118,10 @@ class _Rows:
             after = tracker.after
             prompts = tracker.prompts or len(after)
             if self._listed and count != prompts:
-                raise OptionError(f"{count} injections are attached, for {prompts} rows.")
+                raise OptionError(
+                    f"{count} injections are attached, for {prompts} rows. "
+                    f"A pipeline needs batch_size={count}."
+                )
             own = torch.arange(count).repeat_interleave(len(after) // count)
             active = (after == 0) | (self._onward[own].unsqueeze(1) & (after > 0))
             row, position = active.nonzero(as_tuple=True)

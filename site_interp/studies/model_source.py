@@ -14,6 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from site_interp.data.templates import Template
 from site_interp.engine.loading import load_model
+from site_interp.engine.placement import to_dtype
 from site_interp.engine.state import require_bridge
 from site_interp.engine.tokens import Prompter
 from site_interp.errors import ModelError
@@ -62,6 +63,10 @@ class ModelSource:
         self._key = self._key or key
         return self._key
 
+    @property
+    def loaded(self) -> bool:
+        return self._bridge is not None
+
     def unload(self) -> None:
         """Let go of a model that was loaded by name."""
         self._bridge = None
@@ -83,7 +88,9 @@ class ModelSource:
 
 
 def note_key(name: str, dtype: str, quantization: str | None) -> str:
-    return digest(name, str(dtype), *filter(None, [quantization]))[:32]
+    return digest(name, str(to_dtype(dtype)).removeprefix("torch."), *filter(None, [quantization]))[
+        :32
+    ]
 
 
 def _stamp(name: str) -> str | None:

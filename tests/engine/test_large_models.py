@@ -79,6 +79,23 @@ def test_nf4_follows_the_reference_with_rounded_weights(name, tmp_path, task):
     fitted.check_model(plain(folder).model)  # the identity holds across NF4
 
 
+@pytest.mark.parametrize("name", ["gpt2", "neox"])
+def test_nf4_leaves_fused_projections_whole(name, tmp_path, task):
+    model = si.load_model(tiny.save_model(tmp_path, name), device=tiny.DEVICE, quantization="nf4")
+    assert torch.uint8 in {weight.dtype for weight in model.parameters()}
+    mine, exact = (si.fit(m, task, **tiny.QUICK).embedding for m in (model, tiny.pair(name).model))
+    assert 0 < (mine - exact).norm() < 0.5 * exact.norm()
+
+
+def test_a_quantised_checkpoint_is_not_quantised_again(model_folder, tmp_path):
+    bits = tf.BitsAndBytesConfig(load_in_4bit=True)
+    plain(model_folder, quantization_config=bits).model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(si.ModelError, match="quantised already"):
+        si.load_model(tmp_path, quantization="nf4")
+    assert torch.uint8 in {weight.dtype for weight in si.load_model(tmp_path).parameters()}
+
+
 def split(folder, first, second):
     """The embedding and block 0 in one place, and the rest in another."""
     names = ["model.embed_tokens", "model.rotary_emb", "model.layers.0"]
@@ -164,7 +181,9 @@ def test_the_commands_take_a_device_map_and_nf4(tmp_path, monkeypatch, capsys):
 
 def test_a_run_keeps_nf4_results_apart_and_reopens_them(model_folder, task, tmp_path):
     recipe = si.Recipe(**tiny.QUICK)
-    small = si.Run(tmp_path, model_folder, recipe=recipe, quantization="nf4").injections([task])
+    small = si.Run(
+        tmp_path, model_folder, recipe=recipe, dtype="bf16", quantization="nf4"
+    ).injections([task])
     reopened, _ = si.studies.open_run(tmp_path)
     assert torch.equal(reopened.injections([task])[task.name].embedding, small[task.name].embedding)
     full = si.Run(tmp_path, model_folder, recipe=recipe).injections([task])

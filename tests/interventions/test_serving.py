@@ -135,6 +135,14 @@ def test_each_row_has_its_own_injection_or_none(model, reference, methods):
             answers(reference, PROMPTS[:1], num_beams=3)
 
 
+def test_a_call_to_forward_itself_is_injected_too(each):
+    injection, module = tiny.random_injection(each.model), each.reference.model
+    expected = each.reference.logits(PROMPTS[0], injection.embedding, injection.alpha)
+    with injection.attach(module):
+        module(each.reference.tokens(PROMPTS[1]))
+        tiny.close(module.forward(each.reference.tokens(PROMPTS[0])).logits[0, -1], expected)
+
+
 def test_calls_from_two_threads_may_overlap(model, reference):
     injection, together = tiny.random_injection(model), threading.Barrier(2, timeout=60)
 

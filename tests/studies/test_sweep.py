@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,8 +18,9 @@ import pytest
 
 import site_interp as si
 from site_interp.cli import main
+from site_interp.methods import site
 from site_interp.studies import model_source
-from site_interp.studies.sweeps import grid, steps
+from site_interp.studies.sweeps import grid, steps, sweeping
 from site_interp.studies.sweeps.cluster import Cluster, private_environment, sized
 from site_interp.studies.sweeps.dispatch import Dispatcher
 from tests import tiny
@@ -124,13 +125,32 @@ def test_a_bad_model_or_task_does_not_stop_the_others(models, task, tmp_path):
     assert scores[scores["task"] == task.name]["n"].tolist() == [3, 3, 3]
 
 
+@pytest.mark.parametrize("ray", [None, "inline"])
+def test_a_task_that_runs_out_of_memory_fails_alone(ray, models, tasks, tmp_path, monkeypatch):
+    def fit_all(model, specs, **options):
+        if any(spec.task.name == "demo-past" for spec in specs):
+            raise si.OutOfMemoryError("too long")
+        return real(model, specs, **options)
+
+    real, inline = site.fit_all, Cluster(InlineRay(lambda reply, call: reply), 1, 1, 0)
+    monkeypatch.setattr(sweeping, "connected", lambda *args: nullcontext(inline))
+    monkeypatch.setattr(site, "fit_all", fit_all)
+    scores, failures = si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)
+    assert failures == {f"demo-past on {models[0]}, template 1, seed 0": "too long"}
+    assert set(scores["task"]) == {"demo-plural", "demo-third", ""}
+    monkeypatch.setattr(site, "fit_all", real)
+    assert not si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)[1]
+
+
 def test_a_worker_is_sent_what_is_stored_and_returns_only_what_is_new(models, task, tmp_path):
     baselines = si.Baselines(fv_prompts=2, fv_effect_prompts=1, mtv_steps=2)
     options = OPTIONS | {"baselines": baselines}
     run, worker = si.Run(tmp_path, models[0], **options), steps.Worker(models[0], options)
     steps.store(worker.take(None, {}).files, run)
     made = []
-    for step in steps.steps_of(grid.grid(models[:1], [task], [si.Template()], [0]), ["fv", "mtv"]):
+    for step in steps.Unit(
+        grid.grid(models[:1], [task], [si.Template()], [0]), ["fv", "mtv"]
+    ).steps:
         files = worker.take(step, steps.inputs_of(step, run)).files
         steps.store(files, run)
         made.append([kind for kind, _ in files])
@@ -145,6 +165,7 @@ def test_a_worker_is_sent_what_is_stored_and_returns_only_what_is_new(models, ta
         ([{"CPU": 64, "GPU": 8}, {"CPU": 4}], {"gpus_per_worker": 3}, (2, 32, 3)),
         ([{"CPU": 4, "GPU": 1}], {"gpus_per_worker": 0.5}, (2, 2, 0.5)),
         ([{}, {"CPU": 8}, {"CPU": 8}], {}, (2, 8, 0)),
+        ([{"CPU": 2}, {"CPU": 64}, {"CPU": 48}], {}, (2, 48, 0)),
         ([{"CPU": 8}], {"workers": 4}, (4, 2, 0)),
         ([{"CPU": 8}], {"cpus_per_worker": 2}, (4, 2, 0)),
     ],
@@ -309,7 +330,7 @@ def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, 
     runs = {models[0]: si.Run(tmp_path, models[0], **options)}
     dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options, lambda count: None)
     cells = grid.grid(models[:1], [task], [si.Template()], [0, 1])
-    dispatcher.complete([steps.steps_of([cell], []) for cell in cells])
+    dispatcher.complete([steps.Unit([cell], []) for cell in cells])
     assert [own["device_map"] for own in ray.asked] == ["auto"] * actors  # for its two GPUs
     assert cause in dispatcher.failures[models[0]] if cause else not dispatcher.failures
     assert len(list(tmp_path.glob("fits/*"))) == (0 if cause else 2)

@@ -80,9 +80,13 @@ def sized(
         fit = [-(-asked.workers // max(1, sum(bool(n.get("CPU")) for n in nodes)))] * len(nodes)
     cores = [int(node.get("CPU", 0)) for node in nodes]
     shares = [own // count for own, count in zip(cores, fit, strict=True) if own and count]
-    cpus = asked.cpus_per_worker or max(1, min(shares, default=1))
+    # A node of under half the largest size, such as a small head node, gets no worker.
+    usual = [share for share in shares if gpus or 2 * share >= max(shares)]
+    cpus = asked.cpus_per_worker or max(1, min(usual, default=1))
     room = [own // cpus for own in cores]
-    count = asked.workers or sum(map(min, room, fit) if gpus else room)
+    count = asked.workers or sum(
+        room if asked.cpus_per_worker and not gpus else map(min, room, fit)
+    )
     if not count:
         raise ClusterError(
             f"No node of the cluster has {cpus} CPUs and {gpus:g} GPUs for a worker. Ask for less, "

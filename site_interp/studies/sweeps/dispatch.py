@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 import site_interp
-from site_interp.errors import ClusterError, ModelError, SiteError
+from site_interp.errors import ClusterError, ModelError, OutOfMemoryError, SiteError
 from site_interp.studies.run import Run
 from site_interp.studies.sweeps.cluster import Cluster
-from site_interp.studies.sweeps.steps import Files, Step, Worker, inputs_of, store
+from site_interp.studies.sweeps.steps import Files, Step, Unit, Worker, inputs_of, store
 
 _LIVES = 3  # actors in a row that one step may kill
 Slot = Generator[Any, Any, None]
@@ -36,12 +36,12 @@ class Dispatcher:
         self._cluster, self._runs, self._advance = cluster, runs, advance
         spread = cluster.gpus > 1 and not (options.get("device") or options.get("device_map"))
         self._options = options | ({"device_map": "auto"} if spread else {})
-        self._queue: list[list[Step]] = []
+        self._queue: list[Unit] = []
         self._busy: Counter[str] = Counter()
         self.failures: dict[str, str] = {}
         """By model, why it was given up."""
 
-    def complete(self, units: list[list[Step]]) -> None:
+    def complete(self, units: list[Unit]) -> None:
         self._queue, waiting = list(units), {}
 
         def resume(slot: Slot) -> None:
@@ -60,27 +60,25 @@ class Dispatcher:
 
     def _slot(self) -> Slot:
         while self._queue:
-            model = min(
-                (unit[0].cells[0].model for unit in self._queue), key=self._busy.__getitem__
-            )
+            model = min((unit.model for unit in self._queue), key=self._busy.__getitem__)
             self._busy[model] += 1
             try:
                 yield from self._serve(model)
             except SiteError as error:
                 self.failures.setdefault(model, str(error))
-                self._queue = [unit for unit in self._queue if unit[0].cells[0].model != model]
+                self._queue = [unit for unit in self._queue if unit.model != model]
             self._busy[model] -= 1
 
     def _serve(self, model: str) -> Slot:
         """Take the model's units one by one. An actor starts only when a step needs one."""
         ray, run, actor, deaths = self._cluster.ray, self._runs[model], None, 0
         try:
-            while unit := next((u for u in self._queue if u[0].cells[0].model == model), None):
+            while unit := next((u for u in self._queue if u.model == model), None):
                 self._queue.remove(unit)
-                while unit and model not in self.failures:
+                while unit.steps and model not in self.failures:
                     known = run._ledger.source.known_key()
-                    if known and (given := inputs_of(unit[0], run)) is None:
-                        unit, deaths = unit[1:], 0
+                    if known and (given := inputs_of(unit.steps[0], run)) is None:
+                        unit.steps, deaths = unit.steps[1:], 0
                         self._advance(1)
                         continue
                     try:
@@ -88,7 +86,7 @@ class Dispatcher:
                             actor = self._start(model)
                             yield from self._greet(actor, run)
                         else:
-                            yield from self._send(actor, unit[0], given or {}, run)
+                            yield from self._step(actor, unit, given or {}, run)
                     except ray.exceptions.RayTaskError:
                         raise
                     except ray.exceptions.RayError as error:
@@ -113,19 +111,26 @@ class Dispatcher:
             )
         yield from self._send(actor, None, {}, run)
 
+    def _step(self, actor: Any, unit: Unit, given: Files, run: Run) -> Slot:
+        try:
+            yield from self._send(actor, unit.steps[0], given, run)
+        except OutOfMemoryError as error:
+            unit.ran_out_of_memory(error)
+
     def _send(self, actor: Any, step: Step | None, given: Files, run: Run) -> Slot:
         yield (call := actor.take.remote(step, given))
         reply, source = self._cluster.ray.get(call), run._ledger.source
+        if reply.model_key and source.adopt(reply.model_key) != reply.model_key:
+            raise ModelError(
+                f"A worker's copy of {source.name} differs from another's, or from the one behind "
+                "this folder's results. See that all nodes hold the same. If the model was changed "
+                "on purpose, delete models/ in the run folder."
+            )
         store(reply.files, run)
         for message in reply.warnings:
             warnings.warn(message, stacklevel=2)
         if reply.error:
             raise reply.error
-        if source.adopt(reply.model_key) != reply.model_key:
-            raise ModelError(
-                f"A worker's copy of {source.name} differs from another's, or from the one behind "
-                "this folder's results. See that all nodes hold the same, and run again."
-            )
         if step and inputs_of(step, run) is not None:
             raise ClusterError("A worker sent other results than were asked of it.")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from site_interp.data.recipe import Method
-from site_interp.errors import SiteError
+from site_interp.errors import OutOfMemoryError, SiteError
 from site_interp.files import write_atomically
 from site_interp.studies.comparisons import main_trials
 from site_interp.studies.folder import Folder
@@ -47,15 +47,31 @@ class Step:
         (run.embeddings if self.stage == "embed" else run.fits)(fits)
 
 
-def steps_of(unit: list[Cell], methods: Sequence[Method]) -> list[Step]:
-    tasks = [list(own) for _, own in itertools.groupby(unit, lambda cell: cell.task.name)]
-    baselines = [method for method in dict.fromkeys(methods) if method != "site"]
-    return [
-        *(Step("embed", own) for own in tasks),
-        Step("fit", unit),
-        *(Step("fit", [cell], [method]) for cell in unit for method in baselines),
-        *(Step("score", [cell], methods) for cell in unit),
-    ]
+class Unit:
+    """The `steps` that are left for some cells of one model, in order."""
+
+    def __init__(self, cells: list[Cell], methods: Sequence[Method]) -> None:
+        tasks = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.task.name)]
+        baselines = [method for method in dict.fromkeys(methods) if method != "site"]
+        self.model = cells[0].model
+        self.steps = [
+            *(Step("embed", own) for own in tasks),
+            Step("fit", cells),
+            *(Step("fit", [cell], [method]) for cell in cells for method in baselines),
+            *(Step("score", [cell], methods) for cell in cells),
+        ]
+        self.lost: dict[Cell, str] = {}
+        """Cells that do not fit in memory. That is not stored, since it depends on the machine."""
+
+    def ran_out_of_memory(self, error: OutOfMemoryError) -> None:
+        """Of the next step's cells, try each alone, or give up the only one."""
+        step, *rest = self.steps
+        if len(step.cells) > 1:
+            self.steps = [replace(step, cells=[cell]) for cell in step.cells] + rest
+            return
+        self.lost[step.cells[0]] = str(error)
+        rest = [replace(own, cells=[c for c in own.cells if c not in self.lost]) for own in rest]
+        self.steps = [own for own in rest if own.cells]
 
 
 def inputs_of(step: Step, run: Run) -> Files | None:
@@ -77,6 +93,7 @@ def store(files: Files, run: Run) -> None:
 class Reply(NamedTuple):
     files: Files
     model_key: str | None
+    """None if the model did not load."""
     warnings: list[Warning]
     error: SiteError | None
 
@@ -95,7 +112,7 @@ class Worker:
         with warnings.catch_warnings(record=True) as caught:
             try:
                 run = self._run = self._run or Run(self._scratch, self._model, **self._options)
-                key = run._ledger.source.key
+                key = run._ledger.source.key  # which loads the model, since no note is kept here
                 store(given, run)
                 if step:
                     step.take(run)

@@ -1,6 +1,7 @@
 """The main results over models × tasks × templates × seeds."""
 
 import gc
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from site_interp.studies.run import Run
 from site_interp.studies.sweeps.cluster import connected
 from site_interp.studies.sweeps.dispatch import Dispatcher
 from site_interp.studies.sweeps.grid import Cell, grid, shard_of, units
-from site_interp.studies.sweeps.steps import steps_of
+from site_interp.studies.sweeps.steps import Step, Unit, inputs_of
 
 
 def sweep(
@@ -55,48 +56,70 @@ def sweep(
     cells = shard_of(cells, *shard) if shard else cells
     opened = {name: Run(folder, name, **options) for name in names}
     if ray is None:
-        failures = _here(opened, cells, methods)
+        work = [Unit(own, methods) for own in units(cells, 1)]
+        failures = _here(opened, work)
     else:
-        with connected(ray, workers or Workers(), options.get("device")) as cluster:
-            work = [steps_of(unit, methods) for unit in units(cells, cluster.count)]
-            shown = options.get("progress", True)
-            with progress_bar("Sweep", sum(map(len, work)), shown, "step") as bar:
+        asked = workers or Workers()
+        if asked.gpus_per_worker == 0 and not (options.get("device") or options.get("device_map")):
+            options["device"] = "cpu"  # Ray does not hide the GPUs that an actor did not ask for
+        with connected(ray, asked, options.get("device")) as cluster:
+            work = [Unit(own, methods) for own in units(cells, cluster.count)]
+            total, shown = sum(len(unit.steps) for unit in work), options.get("progress", True)
+            with progress_bar("Sweep", total, shown, "step") as bar:
                 dispatcher = Dispatcher(cluster, opened, options, bar.update)
                 dispatcher.complete(work)
         failures = dispatcher.failures
-    return _collect(
-        opened, [cell for cell in cells if cell.model not in failures], methods, failures
-    )
+    failures |= {_label(cell): why for unit in work for cell, why in unit.lost.items()}
+    scores, more = _collect(opened, cells, methods)
+    return scores, failures | more
 
 
-def _here(runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method]) -> dict[str, str]:
+def _here(runs: dict[str, Run], work: list[Unit]) -> dict[str, str]:
     failures = {}
-    for model, run in runs.items():
+    for model, own in itertools.groupby(work, lambda unit: unit.model):
+        source = runs[model]._ledger.source
         try:
-            for unit in units([cell for cell in cells if cell.model == model], 1):
-                for step in steps_of(unit, methods):
-                    step.take(run)
+            for unit in own:
+                while unit.steps:
+                    try:
+                        unit.steps[0].take(runs[model])
+                        del unit.steps[0]
+                    except OutOfMemoryError as error:
+                        if not source.loaded:
+                            raise
+                        unit.ran_out_of_memory(error)
         except (ModelError, OutOfMemoryError) as error:
             failures[model] = str(error)
-        run._ledger.source.unload()
+        source.unload()
         gc.collect()  # a bridge is full of reference cycles
     return failures
 
 
 def _collect(
-    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method], failures: dict[str, str]
+    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method]
 ) -> tuple[pd.DataFrame, dict[str, str]]:
-    settings, frames = defaultdict(list), []
+    """The scores of the cells that are done, and the faults of their tasks."""
+    settings, frames, failures = defaultdict[Any, dict[str, Cell]](dict), [], {}
     for cell in cells:
-        settings[cell.model, cell.template, cell.seed].append(cell.task)
-    for (model, template, seed), tasks in settings.items():
-        frame = main_results(runs[model].replace(seed=seed, template=template), tasks, methods)
-        frame.insert(1, "template", name := _name(template))
+        run = runs[cell.model]
+        if (
+            run._ledger.source.known_key()
+            and inputs_of(Step("score", [cell], methods), run) is None
+        ):
+            settings[cell.model, cell.template, cell.seed][cell.task.name] = cell
+    for (model, template, seed), own in settings.items():
+        run = runs[model].replace(seed=seed, template=template)
+        frame = main_results(run, [cell.task for cell in own.values()], methods)
+        frame.insert(1, "template", _name(template))
         frame.insert(2, "seed", seed)
         frames.append(frame)
         for row in frame[(frame["level"] == "task") & (frame["n"] == 0)].itertuples():
-            failures.setdefault(f"{row.task} on {model}, template {name}, seed {seed}", row.error)
+            failures[_label(own[row.task])] = row.error
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(), failures
+
+
+def _label(cell: Cell) -> str:
+    return f"{cell.task.name} on {cell.model}, template {_name(cell.template)}, seed {cell.seed}"
 
 
 def _name(template: Template) -> str:
