@@ -16,7 +16,6 @@ import random
 import resource
 import statistics
 import sys
-import time
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Literal
@@ -31,6 +30,7 @@ from site_interp.engine.loading import to_bridge
 from site_interp.engine.placement import placement
 from site_interp.engine.support import running
 from site_interp.methods.function_vectors import drawn_examples, indirect_effect
+from tests.benchmark_profile import products_alone, stages, timed
 from tests.reference import Reference
 from tests.reference_baselines import probability
 
@@ -52,14 +52,6 @@ SHAPES = {
     "qwen3-32b": sized(tf.Qwen3Config, 64, 64, 5120, 25600, 151936),
     "small": sized(tf.LlamaConfig, 1, 8, 16, 32, 50304),  # for trying the benchmark itself
 }
-
-
-def timed(job):
-    start = time.perf_counter()
-    result = job()
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start, result
 
 
 def scaled(job, items, share):
@@ -187,17 +179,23 @@ def speed(model, reference, twelve, share):
 
     print(module.dtype, module.device, platform.machine(), f"{torch.get_num_threads()} threads\n")
     print("| Job | Against | Here | Ratio |\n| --- | --: | --: | --: |")
-    own = race(
-        "`fit`",
-        lambda: plain_fit(reference, task, warm, share),
-        lambda: si.fit(model, task, **QUIET),
-    )
-    each = share / 4 if share < 1 else 1  # twelve tasks' samples add up
-    fitted = race(
-        "`fit_many`",
-        lambda: sum(plain_fit(reference, one, warm, each) for one in twelve),
-        lambda: si.fit_many(model, twelve, **QUIET),
-    )
+    profile = {}
+
+    def fitting(name, tasks):
+        with stages() as profile[name]:
+            return si.fit_many(model, tasks, **QUIET)
+
+    def fit(name, tasks, each):
+        fitted = race(
+            name,
+            lambda: sum(plain_fit(reference, one, warm, each) for one in tasks),
+            lambda: fitting(name, tasks),
+        )
+        profile[name]["the steps' products alone"] = products_alone(module, len(tasks))
+        return fitted
+
+    own = fit("`fit`", [task], share)[task.name]  # `fit` is `fit_many` of one task
+    fitted = fit("`fit_many`", twelve, share / 4 if share < 1 else 1)  # twelve samples add up
 
     def generate(items):
         for x, _ in items:
@@ -219,6 +217,8 @@ def speed(model, reference, twelve, share):
     prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
     share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
     share_of_peak("transfer", model, transfer)
+    for name, seconds in profile.items():
+        print(f"\n{name}:", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items()))
 
 
 def peak_memory(name, device, dtype, task_name, share):
