@@ -97,7 +97,7 @@ def matrix_rate(module):
 
 
 def share_of_peak(job, model, mine):
-    """Only the products with the weights count as work: attention and all else is overhead."""
+    """Five runs, between large products. Only the products with the weights count as work."""
     module, flops = model.original_model, []
 
     def count(layer, args, output):
@@ -107,9 +107,13 @@ def share_of_peak(job, model, mine):
         for layer in module.modules():
             if type(layer).__name__ in ("Linear", "Conv1D"):
                 stack.enter_context(layer.register_forward_hook(count))
-        before = matrix_rate(module)
-        seconds = timed(mine)[0]
-    rate, peak = sum(flops) / seconds, (before + matrix_rate(module)) / 2
+        peaks, rates = [matrix_rate(module)], []
+        for _ in range(5):
+            flops.clear()
+            seconds = timed(mine)[0]
+            rates.append(sum(flops) / seconds)
+            peaks.append(matrix_rate(module))
+    rate, peak = statistics.mean(rates), statistics.mean(peaks)
     row(job, f"{peak / 1e9:,.0f} GFLOP/s", f"{rate / 1e9:,.0f} GFLOP/s", f"{rate / peak:.0%}")
 
 
