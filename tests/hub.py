@@ -42,6 +42,8 @@ def serving(files, monkeypatch, cache):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # transformers keeps its client, and with it the first address that it saw.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield

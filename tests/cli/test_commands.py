@@ -90,7 +90,7 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
 
     monkeypatch.setattr(si, "load_model", load_model)
     assert main(["generate", "a"]) == 1
-    assert re.fullmatch("error: Out of memory.*token-budget.\n", capsys.readouterr().err)
+    assert re.fullmatch("error: Out of memory.*--quantization nf4.*\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("method", ["fv", "mtv"])
@@ -118,9 +118,9 @@ def test_heads_prints_the_known_heads(tmp_path, capsys):
     assert main([*args, "0.02"]) == 0
     assert "seven: 3 of 16 heads, at λ = 0.02\n  L0H2 L1H1 L1H5\n" in capsys.readouterr().out
     assert main([*args, "0.02", "--max-heads=2"]) == 0
-    assert "it takes 3 heads to keep 95%" in capsys.readouterr().err
+    assert "it takes 3 heads to keep 98%" in capsys.readouterr().err
     assert main([*args, "20"]) == 0
-    assert "no set on the path keeps 95%" in capsys.readouterr().err
+    assert "no set on the path keeps 98%" in capsys.readouterr().err
 
 
 def test_the_demo_ends_in_a_report(quick, capsys):
