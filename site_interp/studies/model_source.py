@@ -88,9 +88,8 @@ class ModelSource:
 
 
 def note_key(name: str, dtype: str, quantization: str | None) -> str:
-    return digest(name, str(to_dtype(dtype)).removeprefix("torch."), *filter(None, [quantization]))[
-        :32
-    ]
+    precision = str(to_dtype(dtype)).removeprefix("torch.")
+    return digest(name, precision, *filter(None, [quantization]))[:32]
 
 
 def _stamp(name: str) -> str | None:

@@ -27,8 +27,7 @@ def main_results(scores: pd.DataFrame, *, name: str = "main_results") -> Section
     charts = {f"{name}_by_kind": by_kind(first)}
     if scores["model"].nunique() > 1:
         means = scores[scores["level"] == "all"].reset_index(drop=True)
-        short = means["model"].str.rstrip("/").str.split("/").str[-1]
-        names = short if short.nunique() == means["model"].nunique() else means["model"]
+        names = model_labels(means["model"])
         counts = (
             "" if means["tasks"].nunique() == 1 else " (" + means["tasks"].astype(str) + " tasks)"
         )
@@ -99,6 +98,12 @@ def method_table(
 def caption(start: str, scores: pd.DataFrame) -> str:
     failed = " Means leave out the tasks that failed." if (scores["n"] == 0).any() else ""
     return f"{start} {_MARKS} {baseline_note(scores)}".strip() + failed
+
+
+def model_labels(models: pd.Series) -> pd.Series:
+    """Each model's last name, where that tells them apart."""
+    short = models.str.rstrip("/").str.split("/").str[-1]
+    return short if short.nunique() == models.nunique() else models
 
 
 def baseline_note(scores: pd.DataFrame) -> str:

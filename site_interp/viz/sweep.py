@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from site_interp.viz.comparisons import baseline_note
+from site_interp.viz.comparisons import baseline_note, model_labels
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.style import method_bars
 from site_interp.viz.tables import Cell, Table
@@ -19,9 +19,7 @@ def sweep(scores: pd.DataFrame) -> Section:
         "sweep_exact": _table(scores, "exact_accuracy", f"Exact accuracy (%). {note}"),
     }
     means = _over_seeds(scores, "accuracy")
-    short = means["model"].str.rstrip("/").str.split("/").str[-1]
-    names = short if short.nunique() == means["model"].nunique() else means["model"]
-    labels = names + ", template " + means["template"]
+    labels = model_labels(means["model"]) + ", template " + means["template"]
     return Section("Sweep", {"sweep_means": Chart(method_bars(means, labels), note, means)}, tables)
 
 
