@@ -1,7 +1,9 @@
 """Errors that a user can mend. Each message names the cause and, where there is one, the cure."""
 
 import errno
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
@@ -70,3 +72,14 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
         raise OptionError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    """Refuse text such as "no", which Python would take for true."""
+    if isinstance(value, str) or value not in (True, False):
+        raise OptionError(f"{name} must be True or False, not {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise OptionError(f"{name} must be a positive number, not {value!r}.")

@@ -7,13 +7,19 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from site_interp.errors import StorageError
+from site_interp.errors import OptionError, StorageError
 
 PathLike = str | os.PathLike[str]
 
 
+def require_path(name: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike):
+        raise OptionError(f"{name} must be a name or a path, not {value!r:.60}.")
+
+
 def to_path(path: PathLike) -> Path:
     """With `~` read as the home folder."""
+    require_path("A file or folder", path)
     return Path(os.path.expanduser(path))
 
 

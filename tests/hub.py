@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 @contextmanager
 def serving(files, monkeypatch, cache):
-    """`files` maps `owner/name/revision/file` to bytes. The owner `gated` gates everything."""
+    """`files` maps `owner/name/revision/file` to bytes. `gated` and `forbidden` owners refuse."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -19,9 +19,11 @@ def serving(files, monkeypatch, cache):
             known = any(name.startswith(f"{repository}/") for name in files)
             status, code = (404, "EntryNotFound") if known else (401, "RepoNotFound")
             status, code = (401, "GatedRepo") if path.startswith("gated/") else (status, code)
+            status, code = (403, "") if path.startswith("forbidden/") else (status, code)
             self.send_response(200 if body else status)
             if not body:
                 self.send_header("X-Error-Code", code)
+                self.send_header("X-Error-Message", "Enable access to gated repositories.")
             self.send_header("X-Repo-Commit", hashlib.sha1(path.encode()).hexdigest())
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))

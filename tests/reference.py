@@ -130,9 +130,9 @@ class Reference:
         return alphas
 
     def train_to_budget(self, examples, embedding, k, lr):
-        """The k chosen heads after each step, as a mask, with one example a step."""
+        """The logits after each step, with one example a step. The k highest are chosen."""
         logits = torch.zeros(len(self.projections), self.heads, requires_grad=True)
-        adam, masks = torch.optim.Adam([logits], betas=(0.9, 0.99)), []
+        adam, found = torch.optim.Adam([logits], betas=(0.9, 0.99)), []
 
         def top():
             order = sorted(range(logits.numel()), key=lambda i: -logits.flatten()[i].item())
@@ -150,8 +150,8 @@ class Reference:
             total = k + (logits.numel() / 2 - k) * left**3
             shift = brentq(lambda s, t=total: (logits.data + s).sigmoid().sum().item() - t, -50, 50)
             logits.data = (logits.data + shift).clamp(-6, 4)
-            masks.append(top())
-        return masks
+            found.append(logits.detach().clone())
+        return found
 
     def generate(self, prompt, embedding=None, alpha=None, new_tokens=20, cache=False):
         """All `new_tokens` greedy tokens. With `cache`, the model's own KV cache is used."""

@@ -16,14 +16,14 @@ from tests.reference import Reference
 DEVICE = os.environ.get("SITE_INTERP_TEST_DEVICE", "cpu")
 VOCABULARY = 320
 _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.3}
-_SHAPE = _COMMON | {
+SHAPE = _COMMON | {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "max_position_embeddings": 512,
 }
-_GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
+_GROUPED = SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
 CONFIGS = {
     "gpt2": lambda: tf.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=512, **_COMMON),
     # 8 query heads over 2 key-value heads, and d_head ≠ d_model / heads
@@ -38,7 +38,7 @@ CONFIGS = {
     ),
     "mixtral": lambda: tf.MixtralConfig(**_GROUPED, num_local_experts=4, num_experts_per_tok=2),
     "qwen3": lambda: tf.Qwen3Config(**_GROUPED),
-    "neox": lambda: tf.GPTNeoXConfig(**_SHAPE),
+    "neox": lambda: tf.GPTNeoXConfig(**SHAPE),
 }
 QUICK = {"n_prompts": 3, "n_shots": 2, "steps": 4, "checkpoint_every": 2, "n_valid": 4}
 

@@ -1,9 +1,7 @@
 """The commands that run a model with an injection file: `evaluate` and `generate`."""
 
-import csv
 import dataclasses
 import io
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO, cast
 from tyro.conf import Positional
 
 import site_interp as si
+from site_interp.cli.answer_files import heading, other_names, written
 from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, TaskOptions, unescaped
-from site_interp.data.reading.inputs import read_inputs, stream_inputs
+from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
 from site_interp.data.reading.options import ReadOptions
 from site_interp.data.recipe import MAX_NEW_TOKENS
 from site_interp.data.templates import to_template
 from site_interp.errors import OptionError, StorageError, require_count
-from site_interp.files import inert, require_writable_file, same_file, to_path
+from site_interp.files import require_writable_file, same_file, to_path
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
@@ -95,6 +94,10 @@ class Evaluate(_Answering, TaskOptions):
     """The longest answer. By default 20, or more if the task's answers need it."""
 
     def execute(self) -> int:
+        for name in ("limit", "demo_sets", "max_new_tokens"):
+            require_count(name, 1 if getattr(self, name) is None else getattr(self, name))
+        for name in ("n_shots", "seed"):
+            require_count(name, getattr(self, name), 0)
         task = si.load_task(self.task, **self.read_options())
         model, injection, options = self.prepare()
         options |= {"n_shots": self.n_shots, "demo_sets": self.demo_sets, "seed": self.seed}
@@ -130,6 +133,8 @@ class Generate(_Answering):
     command line and csv for others."""
     max_new_tokens: int = MAX_NEW_TOKENS
     """The longest answer."""
+    lines: bool = False
+    """Take each whole line as an input, even if the lines look like a table."""
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
 
     def execute(self) -> int:
@@ -142,24 +147,25 @@ class Generate(_Answering):
         options["progress"] &= self.out is not None or not sys.stdout.isatty()
         batches = stream_answers(model, arrivals, injection, self.max_new_tokens, **options)
         batch = next(batches, None)  # first, so that a fault leaves an earlier output as it was
+        others = other_names(arrivals[0]) if isinstance(arrivals, list) else []
         with self._opened(form) as file:
-            file.write("input,answer\n" if form == "csv" else "")
+            file.write(heading(form, others))
             while batch is not None:
-                file.write(_written(batch, form))
+                file.write(written(batch, form, others))
                 file.flush()
                 batch = next(batches, None)
         return 0
 
-    def _arrivals(self) -> Iterable[list[str]]:
+    def _arrivals(self) -> Iterable[list[Input]]:
         if self.inputs and self.input:
             raise OptionError("Give inputs on the command line or with --input, not both.")
         if self.inputs:
-            return [list(self.inputs)]
+            return [[Input(text) for text in self.inputs]]
         if self.input and str(self.input) != "-":
-            return [read_inputs(to_path(self.input), self.reading)]
+            return [read_inputs(self.input, self.reading, self.lines)]
         if not self.input and sys.stdin.isatty():
             raise OptionError("Give one or more inputs, a file with --input, or a pipe.")
-        return stream_inputs(cast(io.BufferedIOBase, sys.stdin.buffer), self.reading)
+        return stream_inputs(cast(io.BufferedIOBase, sys.stdin.buffer), self.reading, self.lines)
 
     def _format(self) -> str:
         named = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "text"}
@@ -193,14 +199,3 @@ class Generate(_Answering):
                 yield file
         except OSError as error:
             raise StorageError(f"Cannot write {self.out}: {error.strerror}.") from error
-
-
-def _written(batch: list[tuple[str, str]], form: str) -> str:
-    if form == "text":
-        return "".join(f"{answer}\n" for _, answer in batch)
-    if form == "jsonl":
-        return "".join(json.dumps({"input": x, "answer": y}) + "\n" for x, y in batch)
-    text = io.StringIO()
-    rows = ([inert(value) for value in row] for row in batch)
-    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(rows)
-    return text.getvalue()

@@ -63,11 +63,13 @@ class Fit(FitOptions):
             si.FitSpec(task, seed=self.seed, sparsity=self.sparsity, template=template)
             for task in tasks
         ]
-        from site_interp.engine.checking import warn_about
+        from site_interp.engine.checking import check_before_fit
+        from site_interp.engine.loading import load_shape
         from site_interp.methods.choice import fit_by
         from site_interp.methods.site import lockstep_groups
 
-        warn_about(self.model, tasks, template, self.seed, self.recipe)
+        self.baselines.check_shape(*load_shape(self.model)[:2])
+        check_before_fit(self.model, tasks, template, self.seed, self.recipe)
         model, failure = self.load(self.model), None
         jobs = list(zip(specs, paths, strict=True))
         for group in lockstep_groups(jobs) if self.method == "site" else [[job] for job in jobs]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import tyro
 
 from site_interp.cli import answers, commands, heads, inspection, study, sweep
-from site_interp.errors import SiteError, ran_out_of_memory
+from site_interp.errors import OptionError, SiteError, ran_out_of_memory
 
 T = TypeVar("T")
 _COMMANDS: dict[str, Any] = {
@@ -40,7 +41,7 @@ def main(args: Sequence[str] | None = None) -> int:
             config=_STYLE,
         )
 
-    return _guarded(lambda: parse().execute())
+    return _guarded(lambda: parse().execute(), args)
 
 
 def run_script(options: type[T], script: Callable[[T], int], description: str | None) -> NoReturn:
@@ -48,7 +49,7 @@ def run_script(options: type[T], script: Callable[[T], int], description: str | 
     sys.exit(_guarded(lambda: script(tyro.cli(options, description=description, config=_STYLE))))
 
 
-def _guarded(action: Callable[[], int]) -> int:
+def _guarded(action: Callable[[], int], args: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -56,24 +57,49 @@ def _guarded(action: Callable[[], int]) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            return action()
-        except SiteError as error:
-            _say("error", error)
-            return 1
-        except (RuntimeError, MemoryError) as error:
-            if not ran_out_of_memory(error):
-                raise
-            _say(
-                "error",
-                "Out of memory. Try --dtype bfloat16, --quantization nf4 or --device-map auto.",
-            )
-            return 1
+            _require_utf8(sys.argv[1:] if args is None else args)
+            status = action()
+            sys.stdout.flush()
+            return status
         except KeyboardInterrupt:
             _say("stopped", "interrupted")
             return 130
         except BrokenPipeError:  # as in `site-interp tasks | head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_output()
             return 141
+        except (SiteError, RuntimeError, MemoryError, OSError) as error:
+            _say("error", _explained(error))
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _drop_output()
+            return 1
+
+
+def _require_utf8(args: Sequence[str]) -> None:
+    for arg in args:
+        if re.search("[\ud800-\udfff]", arg):  # how Python holds bytes that it cannot decode
+            raise OptionError(
+                f"The argument {arg!a:.60} is not UTF-8 text. Set the terminal to UTF-8, or "
+                "rename the file."
+            )
+
+
+def _explained(error: Exception) -> str:
+    """An error that is no fault of the user's or the machine's is raised again."""
+    if isinstance(error, SiteError):
+        return str(error)
+    if ran_out_of_memory(error):
+        return "Out of memory. Try --dtype bfloat16, --quantization nf4 or --device-map auto."
+    if isinstance(error, OSError) and error.strerror:
+        what = f"use {error.filename}" if error.filename else "read the input or write the output"
+        return f"Cannot {what}: {error.strerror}."
+    raise error
+
+
+def _drop_output() -> None:
+    """Python would try to write it again at exit, and print a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _say(kind: str, message: object) -> None:

@@ -27,7 +27,7 @@ class Inspect:
     """Its branch, tag or commit."""
 
     def execute(self) -> int:
-        from site_interp.interventions.hub import located
+        from site_interp.hub import located
         from site_interp.interventions.tensor_file import stored_version
 
         name = self.file if self.repository else None

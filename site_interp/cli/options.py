@@ -46,6 +46,7 @@ class EngineOptions:
 
     def loading(self) -> dict[str, Any]:
         """The options of `load_model`."""
+        require_count("token_budget", self.token_budget)
         if not all("=" in limit for limit in self.max_memory):
             raise OptionError("--max-memory takes pairs such as 0=70GiB cpu=200GiB.")
         limits = dict(limit.split("=", 1) for limit in self.max_memory)
@@ -141,9 +142,11 @@ class StudyOptions(RunOptions):
 
     def publish(self, sections: Iterable["Section"], failures: dict[str, str]) -> int:
         """Write the figures and tables, list the failed tasks, and return the exit status."""
-        written = si.viz.save(sections, self.out, formats=self.formats)
-        print(f"Wrote {len(written)} files to {self.out}")
+        print(f"Wrote {len(self._save(sections))} files to {self.out}")
         return exit_status(failures)
+
+    def _save(self, sections: Iterable["Section"]) -> list[Path]:
+        return si.viz.save(sections, self.out, formats=self.formats)
 
     def _check_out(self) -> None:
         """Results are written under their own names, so a task's file must not lie among them."""

@@ -1,14 +1,17 @@
 """The commands that run every analysis and end in a report."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import site_interp as si
+from site_interp.cli.leftovers import earlier_files, replace_earlier_files
 from site_interp.cli.options import CompareOptions, HeadOptions
 from site_interp.data.recipe import Recipe
 from site_interp.data.task import Task
+from site_interp.files import to_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,6 +72,15 @@ class Study(CompareOptions, HeadOptions):
         status = self.publish(sections, failures)
         print(f"Open {report}")
         return status
+
+    def _check_out(self) -> None:
+        super()._check_out()
+        earlier_files(to_path(self.out))
+
+    def _save(self, sections: Iterable["Section"]) -> list[Path]:
+        written = super()._save(sections)
+        replace_earlier_files(to_path(self.out), written)
+        return written
 
     def _head_roles(self, run: "Run", tasks: list[Task]) -> list["Section"]:
         studies, viz, asked = si.studies, si.viz, (run, tasks, self.search)

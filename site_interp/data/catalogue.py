@@ -14,6 +14,7 @@ from site_interp.errors import TaskError
 DATA_VARIABLE = "SITE_INTERP_DATA"
 COMMIT = "750f28cca54add31237bff56f2fc8cc4c2e1a6cf"
 BASE_URL = f"https://raw.githubusercontent.com/SNU-DRL/Soft_Injection/{COMMIT}/dataset/"
+_RETRIES = 2
 
 SIX_SHORT = (
     "antonym",
@@ -70,14 +71,22 @@ def _download(name: str) -> Path:
     import pooch
 
     folder = Path(pooch.os_cache("site-interp")) / COMMIT / name
-    for split in SPLITS:
-        url = f"{BASE_URL}{name}/{split}.json"
+    sums = {f"{split}.json": entries()[name]["sha256"][split] for split in SPLITS}
+    files = pooch.create(folder, f"{BASE_URL}{name}/", registry=sums, retry_if_failed=_RETRIES)
+    for file in sums:
         try:
-            pooch.retrieve(url, entries()[name]["sha256"][split], f"{split}.json", folder)
+            files.fetch(file)
         except (OSError, ValueError) as error:
-            reason = type(error).__name__ if isinstance(error, OSError) else "wrong checksum"
             raise TaskError(
-                f"Cannot download {url} to {folder} ({reason}). To work offline, set "
-                f"{DATA_VARIABLE} to a copy of that repository's dataset folder."
+                f"Cannot download {files.get_url(file)} to {folder} ({_reason(error)}). To work "
+                f"offline, set {DATA_VARIABLE} to a copy of that repository's dataset folder."
             ) from error
     return folder
+
+
+def _reason(error: OSError | ValueError) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"HTTP {response.status_code} {response.reason}"
+    if isinstance(error, OSError):
+        return error.strerror or type(error).__name__
+    return "wrong checksum"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from site_interp.data.recipe import Recipe
-from site_interp.errors import OptionError, require_count
+from site_interp.errors import OptionError, require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,9 @@ class HeadSearch:
         if not values or not all(0 < value < math.inf for value in values):
             raise OptionError(f"sparsities must list positive numbers, not {self.sparsities!r}.")
         vars(self)["sparsities"] = tuple(sorted(set(values)))
-        self.recipe(Recipe())
+        require_count("sparse_steps", self.sparse_steps)
+        require_count("sparse_batch_size", self.sparse_batch_size)
+        require_positive("sparse_lr", self.sparse_lr)
 
     def longest(self, total: int) -> int:
         """The most heads of a list, in a model that has `total`."""
@@ -46,7 +48,6 @@ class HeadSearch:
 
     def recipe(self, dense: Recipe, head_budget: int | None = None) -> Recipe:
         """Of the sparse fits, with four checkpoints. One to a budget takes twice the steps."""
-        require_count("sparse_steps", self.sparse_steps)
         steps = self.sparse_steps * (2 if head_budget else 1)
         return replace(
             dense,

@@ -14,7 +14,7 @@ from site_interp.data.reading.objects import read_object
 from site_interp.data.reading.options import ReadOptions
 from site_interp.data.reading.splits import to_task
 from site_interp.data.task import Task, by_name
-from site_interp.errors import OptionError, TaskError
+from site_interp.errors import TaskError, require_flag
 from site_interp.files import PathLike
 
 if TYPE_CHECKING:
@@ -40,12 +40,8 @@ def load_task(
 
     A known name wins over a file or folder of that name; write `./antonym` for the latter.
     """
-    known = [field.name for field in dataclasses.fields(ReadOptions)]
-    if unknown := [option for option in reading if option not in known]:
-        raise OptionError(
-            f"Unknown option {unknown[0]!r}. A file's options are {', '.join(known)}."
-        )
-    options = ReadOptions(**reading)
+    options = ReadOptions.of(reading)
+    require_flag("case_sensitive", False if case_sensitive is None else case_sensitive)
     if isinstance(source, Task):
         task = source
     elif isinstance(source, str) and source in builtin.ENTRIES:
@@ -65,7 +61,7 @@ def load_task(
     return dataclasses.replace(task, **changes) if changes else task
 
 
-def load_tasks(sources: PathLike | Iterable[PathLike | Task], **options: Any) -> list[Task]:
+def load_tasks(sources: PathLike | Task | Iterable[PathLike | Task], **options: Any) -> list[Task]:
     """Several tasks, with the options of `load_task`.
 
     The names `paper`, `six`, `twelve`, `builtin` and `mmlu_pro` each stand for a group.
@@ -78,7 +74,9 @@ def load_tasks(sources: PathLike | Iterable[PathLike | Task], **options: Any) ->
         "mmlu_pro": mmlu_pro.NAMES,
     }
     members: list[PathLike | Task] = []
-    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
+    for source in (
+        [sources] if isinstance(sources, str) or not isinstance(sources, Iterable) else sources
+    ):
         members += groups.get(source, [source]) if isinstance(source, str) else [source]
     distinct = {own if isinstance(own, str | os.PathLike) else id(own): own for own in members}
     return list(by_name(load_task(member, **options) for member in distinct.values()).values())

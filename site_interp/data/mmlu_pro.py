@@ -14,6 +14,8 @@ from site_interp.errors import TaskError
 
 FILE_VARIABLE = "SITE_INTERP_MMLU_PRO"
 KIND = "mmlu_pro"
+REVISION = "b189ec765aa7ed75c8acfea42df31fdae71f97be"
+_REPOSITORY = "TIGER-Lab/MMLU-Pro"
 _DISCIPLINES = ["biology", "business", "chemistry", "computer science", "economics", "engineering"]
 _DISCIPLINES += ["health", "history", "law", "math", "other", "philosophy", "physics", "psychology"]
 NAMES = {f"mmlu_pro_{name.replace(' ', '_')}": name for name in _DISCIPLINES}
@@ -43,12 +45,15 @@ def _file() -> Path:
                 return found[0]
     from huggingface_hub import hf_hub_download
 
+    from site_interp.hub import advice, first_line
+
     try:
         file = "data/test-00000-of-00001.parquet"
-        return Path(hf_hub_download("TIGER-Lab/MMLU-Pro", file, repo_type="dataset"))
+        return Path(hf_hub_download(_REPOSITORY, file, repo_type="dataset", revision=REVISION))
     except Exception as error:  # the hub and its HTTP client each raise their own kinds
+        cause = advice(f"datasets/{_REPOSITORY}", error) or first_line(error)
         raise TaskError(
-            f"Cannot download the data set TIGER-Lab/MMLU-Pro ({type(error).__name__}). Set "
+            f"Cannot download the data set {_REPOSITORY}: {cause} To work offline, set "
             f"{FILE_VARIABLE} to a copy of its test split, as Parquet or JSON Lines."
         ) from error
 

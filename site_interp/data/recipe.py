@@ -1,12 +1,10 @@
 """The settings of a fit."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any, Literal
 
-from site_interp.errors import OptionError, require_count
+from site_interp.errors import OptionError, require_count, require_positive
 
 MAX_NEW_TOKENS = 20
 TOKEN_BUDGET = 16_384
@@ -49,9 +47,15 @@ class Recipe:
         if self.head_budget is not None:
             require_count("head_budget", self.head_budget)
             vars(self)["head_budget"] = int(self.head_budget)
-        if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
-            raise OptionError(f"lr must be a positive number, not {self.lr!r}.")
+        require_positive("lr", self.lr)
         vars(self)["lr"] = float(self.lr)
+
+    def check_shape(self, layers: int, heads: int) -> None:
+        """Refuse what a model of this shape cannot do."""
+        if (self.head_budget or 0) > layers * heads:
+            raise OptionError(
+                f"head_budget is {self.head_budget}, but there are only {layers * heads} heads."
+            )
 
 
 def to_recipe(options: Mapping[str, Any]) -> Recipe:
@@ -92,7 +96,19 @@ class Baselines:
             ):
                 require_count(name, value, least.get(name, 1))
                 vars(self)[name] = int(value)
-        vars(self)["mtv_lr"] = Recipe(lr=self.mtv_lr).lr
+        require_positive("mtv_lr", self.mtv_lr)
+        vars(self)["mtv_lr"] = float(self.mtv_lr)
+
+    def check_shape(self, layers: int, heads: int) -> None:
+        """Refuse what a model of this shape cannot do."""
+        if (self.fv_heads or 0) > layers * heads:
+            raise OptionError(
+                f"fv_heads is {self.fv_heads}, but there are only {layers * heads} heads."
+            )
+        if isinstance(self.fv_layer, int) and self.fv_layer >= layers:
+            raise OptionError(
+                f"fv_layer is {self.fv_layer}, but the model has blocks 0 to {layers - 1}."
+            )
 
     def of(self, method: str, recipe: Recipe) -> dict[str, Any]:
         """Every setting that a method reads."""

@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 from site_interp import display
-from site_interp.errors import OptionError, TaskError, require_count
+from site_interp.errors import OptionError, TaskError, require_count, require_flag
 from site_interp.files import digest
 
 SPLITS = ("train", "valid", "test")
@@ -51,6 +51,9 @@ class Task:
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise OptionError(f"A task's name must be some text, not {name!r}.")
+        as_text(name, "A task", "name")
+        require_flag("case_sensitive", False if case_sensitive is None else case_sensitive)
+        require_flag("paper_scoring", paper_scoring)
         splits = {
             split: to_examples(rows, f"{name}, {split} split")
             for split, rows in zip(SPLITS, (train, valid, test), strict=True)
@@ -112,6 +115,8 @@ def by_name(tasks: Iterable[Task]) -> dict[str, Task]:
     """Index tasks by name, refusing an empty list and duplicate names."""
     if isinstance(tasks, Task | str):
         raise OptionError("Pass a list of tasks, not one task.")
+    if not isinstance(tasks, Iterable):
+        raise OptionError(f"Pass a list of tasks, not {tasks!r:.60}.")
     named: dict[str, Task] = {}
     for task in tasks:
         require_task(task)

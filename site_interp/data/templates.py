@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from site_interp.data.task import Example
+from site_interp.data.task import Example, as_text
 from site_interp.errors import OptionError
 
 PAPER_TEMPLATES = {
@@ -15,6 +15,7 @@ PAPER_TEMPLATES = {
     4: " {x}  -> {y}\n\n",
     5: "input: {x} output: {y}\n",
 }
+_ANSWER = "answer5f0c7be1d24a4c39"  # marks an answer's place; no real text holds it
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Template:
             raise OptionError(f"bos must be True, False or None, not {self.bos!r}.")
         if not isinstance(self.instruction, str) or not isinstance(self.chat, bool):
             raise OptionError("instruction must be text, and chat True or False.")
+        as_text(self.pair + self.instruction, "The template", "text")
 
     @property
     def _parts(self) -> list[str]:
@@ -60,8 +62,11 @@ class Template:
     @property
     def gap(self) -> str:
         """The spaces before `{y}`. They belong to the answer, not to the query."""
-        between = self._turns[1] if self.chat else self._parts[1]
-        return between[len(between.rstrip(" ")) :]
+        return _last_spaces(self._turns[1] if self.chat else self._parts[1])
+
+    def gap_for(self, tokenizer: Any) -> str:
+        """`gap`, with any spaces that the tokenizer's chat template puts before an answer."""
+        return _last_spaces(self._chat_parts(["a"], tokenizer)[0]) if self.chat else self.gap
 
     def query(self, text: str, *, tokenizer: Any = None) -> str:
         """The zero-shot prompt for an input. A chat template needs the model's `tokenizer`."""
@@ -76,25 +81,50 @@ class Template:
         tokenizer: Any = None,
     ) -> str:
         """Demonstrations, then the query. `written` gives an answer as it follows its query."""
+        shots = list(demonstrations)
+        inputs = [*(x for x, _ in shots), text]
+        if self.chat:
+            parts = [part.rstrip(" ") for part in self._chat_parts(inputs, tokenizer)]
+        else:
+            parts = self._plain_parts(inputs)
+        gap = self.gap if written or not shots else self.gap_for(tokenizer)
+        answers = [written(y) if written else gap + y.strip() for _, y in shots]
+        return "".join(part + y for part, y in zip(parts, [*answers, ""], strict=True))
+
+    @property
+    def _opening(self) -> str:
+        needs_break = self.instruction and not self.instruction.endswith("\n")
+        return self.instruction + ("\n\n" if needs_break else "")
+
+    def _plain_parts(self, inputs: list[str]) -> list[str]:
+        """The text before each input's answer."""
         before, between, after = self._parts
-        written = written or (lambda answer: self.gap + answer.strip())
-        opening = self.instruction
-        opening += "\n\n" if opening and not opening.endswith("\n") else ""
-        if not self.chat:
-            between = between.rstrip(" ")
-            shots = (before + x + between + written(y) + after for x, y in demonstrations)
-            return opening + "".join(shots) + before + text + between
-        closing, start = self._turns[0], self._turns[1].rstrip(" ")
-        turns = [t for x, y in demonstrations for t in (before + x + closing, start + written(y))]
-        turns.append(before + text + closing)
-        turns[0] = opening + turns[0]
-        return _conversation(turns, tokenizer) + start
+        starts = [self._opening, *[after] * (len(inputs) - 1)]
+        between = between.rstrip(" ")
+        return [start + before + x + between for start, x in zip(starts, inputs, strict=True)]
+
+    def _chat_parts(self, inputs: list[str], tokenizer: Any) -> list[str]:
+        """The text before each input's answer, cut out of a conversation that has all its answers.
+
+        A chat template's own prompt for the next turn may differ from how it starts a finished one.
+        """
+        closing, start = self._turns
+        turns = [turn for x in inputs for turn in (self._parts[0] + x + closing, start + _ANSWER)]
+        turns[0] = self._opening + turns[0]
+        *parts, _ = _conversation(turns, tokenizer).split(_ANSWER)
+        if len(parts) != len(inputs):
+            raise OptionError("This chat template does not write each of the assistant's answers.")
+        return parts
 
     @property
     def _turns(self) -> tuple[str, str]:
         """What the user says after `{x}`, and the assistant before `{y}`."""
         closing, _, start = self._parts[1].rpartition("\n")
         return closing.rstrip(), start.lstrip()
+
+
+def _last_spaces(text: str) -> str:
+    return text[len(text.rstrip(" ")) :]
 
 
 def _conversation(turns: list[str], tokenizer: Any) -> str:
@@ -108,7 +138,6 @@ def _conversation(turns: list[str], tokenizer: Any) -> str:
     return tokenizer.apply_chat_template(
         [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)],
         tokenize=False,
-        add_generation_prompt=True,
         enable_thinking=False,  # Qwen3 would reason before it answers
         date_string="26 Jul 2024",  # Llama 3.2 would write today's
     )

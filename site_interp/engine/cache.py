@@ -48,6 +48,8 @@ class PassCache(DynamicCache):
     Gradients flow through this pass's keys and values, and never into earlier passes.
     """
 
+    packs_prompts = True  # tells hooks that a row's last position means nothing
+
     def __init__(self, pool: Pool, layout: Layout, stop_layer: int | None = None) -> None:
         super().__init__()
         self._pool, self._stop_layer = pool, stop_layer

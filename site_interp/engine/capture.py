@@ -1,6 +1,6 @@
 """Reading every head's output at the last token of prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, batches
 from site_interp.errors import OptionError
+from site_interp.interventions.architecture import head_shape
 from site_interp.interventions.hooks import Z, z_name
-from site_interp.interventions.identity import head_shape
 from site_interp.progress import progress_bar
 
 Heads = Float[Tensor, "prompt layer head d_head"]
@@ -37,8 +37,8 @@ def capture_heads(
 ) -> Heads:
     """`hook_z` at the last token of each finished prompt, in fp32 on the CPU."""
     encoded = _encode(model, prompts, bos)
-    heads = torch.empty(len(encoded), *head_shape(model), dtype=torch.float32, device="cpu")
     with running(model, token_budget):
+        heads = torch.empty(len(encoded), *head_shape(model), dtype=torch.float32, device="cpu")
         for indices, found in _capture(model, encoded, token_budget, progress):
             heads[indices] = found
     return heads
@@ -63,9 +63,9 @@ def mean_heads(
     """The mean over each group of prompts. Groups share whatever their prompts have in common."""
     sizes = torch.tensor([len(group) for group in groups])
     owner = torch.arange(len(groups)).repeat_interleave(sizes)
-    total = torch.zeros(len(groups), *head_shape(model), dtype=torch.float64)
     prompts = [prompt for group in groups for prompt in group]
     with running(model, token_budget):
+        total = torch.zeros(len(groups), *head_shape(model), dtype=torch.float64)
         for indices, found in _capture(model, prompts, token_budget, progress):
             total.index_add_(0, owner[indices], found.double())
     return (total / sizes.view(-1, 1, 1, 1)).float()
@@ -73,7 +73,7 @@ def mean_heads(
 
 def _encode(model: TransformerBridge, prompts: Sequence[str], bos: bool | None) -> list[Tokens]:
     require_bridge(model)
-    texts = [] if isinstance(prompts, str) else list(prompts)
+    texts = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else []
     if not texts or not all(isinstance(text, str) for text in texts):
         raise OptionError("prompts must be a list of one or more strings.")
     prompter = Prompter(model, Template(bos=bos))

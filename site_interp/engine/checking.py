@@ -15,8 +15,9 @@ from site_interp.data.scoring import Scorer
 from site_interp.data.task import SPLITS, Task, require_task
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.engine.loading import load_vocabulary
-from site_interp.engine.tokens import Prompter
-from site_interp.errors import ContextError, TaskWarning, require_count
+from site_interp.engine.tokens import Prompter, vocabulary_of
+from site_interp.errors import ContextError, TaskError, TaskWarning, require_count
+from site_interp.interventions.architecture import head_shape
 
 _SAMPLE = 2000  # of a larger task, the answers and the longest inputs that are tokenized
 _LEAST = {"train": 21, "valid": 3, "test": 6}  # the splits of 30 examples
@@ -24,7 +25,7 @@ _LEAST = {"train": 21, "valid": 3, "test": 6}  # the splits of 30 examples
 
 class Finding(NamedTuple):
     level: Literal["error", "warning", "note"]
-    """An error will stop a fit or an evaluation, and a warning makes its result doubtful."""
+    """An error stops a fit, and a warning makes its result doubtful."""
     topic: str
     message: str
 
@@ -83,7 +84,9 @@ def check(
     require_task(task)
     require_count("seed", seed, 0)
     settings = to_recipe(recipe)
-    prompter = Prompter(load_vocabulary(model), to_template(template))
+    vocabulary = vocabulary_of(load_vocabulary(model))
+    settings.check_shape(*head_shape(vocabulary.config)[:2])
+    prompter = Prompter(vocabulary, to_template(template))
     example = task.items("train")[0]
     prompt, few_shot = prompter.text(example.input), []
     if len(task.train) > settings.n_shots:
@@ -95,8 +98,9 @@ def check(
         *_inputs(task),
         *_context(task, prompter, few_shot, settings),
         *_answers(task, prompter),
-        *(_clashes(task, prompter) if settings.loss == "first_token" else ()),
     ]
+    if settings.loss == "first_token" and all(finding.topic != "context" for finding in findings):
+        findings += _clashes(task, prompter)
     for name, score, most in (
         ("Echoing the input", echo, 0.5),
         ("The majority answer", majority, 0.7),
@@ -116,16 +120,22 @@ def check(
     )
 
 
-def warn_about(
+def check_before_fit(
     model: Any, tasks: Iterable[Task], template: Template, seed: int, recipe: Recipe
 ) -> None:
-    """Give the findings of `check`, other than its notes, as warnings."""
-    vocabulary = load_vocabulary(model)
-    for task in tasks:
-        found = check(vocabulary, task, template=template, seed=seed, **dataclasses.asdict(recipe))
-        for finding in found.findings:
-            if finding.level != "note":
-                warnings.warn(f"{task.name}: {finding.message}", TaskWarning, stacklevel=3)
+    """Raise the first error that `check` finds in any task, or else give its warnings."""
+    vocabulary, options = load_vocabulary(model), dataclasses.asdict(recipe)
+    found = [
+        (f"{task.name}: {finding.message}", finding)
+        for task in tasks
+        for finding in check(vocabulary, task, template=template, seed=seed, **options).findings
+    ]
+    for message, finding in found:
+        if finding.level == "error":
+            raise (ContextError if finding.topic == "context" else TaskError)(message)
+    for message, finding in found:
+        if finding.level == "warning":
+            warnings.warn(message, TaskWarning, stacklevel=3)
 
 
 def _sizes(task: Task, recipe: Recipe) -> Iterator[Finding]:
@@ -139,7 +149,7 @@ def _sizes(task: Task, recipe: Recipe) -> Iterator[Finding]:
     sizes = {split: len(getattr(task, split)) for split in SPLITS}
     if small := [f"{size} in {split}" for split, size in sizes.items() if size < _LEAST[split]]:
         message = f"There are too few examples for the split: {', '.join(small)}. Give 30 or more."
-        yield Finding("warning" if all(sizes.values()) else "error", "size", message)
+        yield Finding("warning" if task.train and task.valid else "error", "size", message)
 
 
 def _inputs(task: Task) -> Iterator[Finding]:
@@ -188,7 +198,9 @@ def _context(
             (prompter.text(x), f"The {label}", MAX_NEW_TOKENS)
             for _, label, x in heapq.nlargest(_SAMPLE, long)
         ],
-        f"{recipe.n_shots}-shot": [(text, f"Prompt {i}", 1) for i, text in enumerate(few_shot, 1)],
+        f"{recipe.n_shots}-shot": [
+            (text, f"The {recipe.n_shots}-shot prompt {i}", 1) for i, text in enumerate(few_shot, 1)
+        ],
     }
     for kind, prompts in groups.items():
         faults = []

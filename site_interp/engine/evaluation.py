@@ -133,6 +133,8 @@ def transfer_matrix(
         running(model, token_budget),
         progress_bar("Transfer", len(named), progress, "task") as bar,
     ):
+        for injection in injections.values():
+            injection.require_own_hooks("transfer_matrix")
         check_models(injections.values(), model, allow_other_model)
         options: dict[str, Any] = {"limit": limit, "max_new_tokens": max_new_tokens}
         exams = [Exam(task=t, template=injections[n].template, **options) for n, t in named.items()]

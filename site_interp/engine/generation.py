@@ -1,10 +1,14 @@
 """Answers to inputs that have no target: all at once, or batch by batch."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.data.reading.inputs import Input, read_inputs
+from site_interp.data.reading.options import ReadOptions
 from site_interp.data.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
 from site_interp.data.scoring import answer_of
 from site_interp.data.templates import TemplateLike
@@ -12,7 +16,7 @@ from site_interp.engine.decoding import Decoder, line_is_complete
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.variants import of_intervention, template_of
-from site_interp.errors import OptionError, TaskWarning, require_count
+from site_interp.errors import TaskWarning, require_count
 from site_interp.interventions.protocol import Intervention
 from site_interp.progress import progress_bar
 
@@ -21,7 +25,7 @@ _BATCH = 256
 
 def generate(
     model: TransformerBridge,
-    inputs: Iterable[str],
+    inputs: Iterable[Any] | os.PathLike[str],
     injection: Intervention | None = None,
     *,
     max_new_tokens: int = MAX_NEW_TOKENS,
@@ -29,19 +33,25 @@ def generate(
     allow_other_model: bool = False,
     token_budget: int = TOKEN_BUDGET,
     progress: bool = True,
+    lines: bool = False,
+    **reading: Any,
 ) -> list[str]:
     """The greedy answer to each input: the first non-empty line after its zero-shot prompt.
 
         generate(model, ["hot", "tall"], injection)
+        frame["answer"] = generate(model, frame, injection, input_column="word")
 
-    It warns if answers were cut off by `max_new_tokens`.
+    Args:
+        inputs: Strings, a table such as a DataFrame, or the `pathlib.Path` of a file. Every row
+            of a table has an answer, which is empty where its input is blank.
+        max_new_tokens: The longest answer. A warning counts those that it cut off.
+        template: By default the injection's.
+        lines: Take each whole line of a file as an input.
+        reading: The options of `load_task` for a file or table, such as `input_column`.
     """
-    texts = list(inputs)
-    if isinstance(inputs, str) or not all(isinstance(text, str) for text in texts):
-        raise OptionError("inputs must be a list of strings.")
     found = stream_answers(
         model,
-        [texts],
+        [read_inputs(inputs, ReadOptions.of(reading), lines)],
         injection,
         max_new_tokens,
         template,
@@ -54,14 +64,14 @@ def generate(
 
 def stream_answers(
     model: TransformerBridge,
-    arrivals: Iterable[list[str]],
+    arrivals: Iterable[list[Input]],
     injection: Intervention | None,
     max_new_tokens: int,
     template: TemplateLike | None,
     allow_other_model: bool,
     token_budget: int,
     progress: bool,
-) -> Iterator[list[tuple[str, str]]]:
+) -> Iterator[list[tuple[Input, str]]]:
     """Inputs with their answers, in order and in batches. Each arrival is checked whole first."""
     require_count("max_new_tokens", max_new_tokens)
     with running(model, token_budget):
@@ -70,23 +80,26 @@ def stream_answers(
     decoder = Decoder(model, prompter, variants, line_is_complete, max_new_tokens, token_budget)
     done = cut = 0
 
-    def prompt(text: str, item: int) -> Tokens:
-        return prompter.encode(prompter.text(text), f"Input {item + 1}", max_new_tokens)
+    def prompt(given: Input, item: int) -> Tokens:
+        return prompter.encode(prompter.text(given.text), f"Input {item + 1}", max_new_tokens)
 
     total = sum(map(len, arrivals)) if isinstance(arrivals, list) else None
     with progress_bar("Generating", total, progress, "item") as bar:
-        for texts in arrivals:
-            for item, text in enumerate(texts[_BATCH:], start=done + _BATCH):
-                prompt(text, item)
-            for batch in (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH)):
-                prompts = {i: prompt(text, done + i) for i, text in enumerate(batch)}
+        for inputs in arrivals:
+            for item, given in enumerate(inputs[_BATCH:], start=done + _BATCH):
+                if not given.blank:
+                    prompt(given, item)
+            for batch in (
+                inputs[start : start + _BATCH] for start in range(0, len(inputs), _BATCH)
+            ):
+                prompts = {i: prompt(x, done + i) for i, x in enumerate(batch) if not x.blank}
                 with running(model, token_budget):
                     rows = {row.prompt: row for some in decoder.decode(prompts) for row in some}
                 full = (row for row in rows.values() if len(row.tokens) == max_new_tokens)
                 cut += sum(not line_is_complete(row) for row in full)
                 done += len(batch)
                 bar.update(len(batch))
-                yield [(text, answer_of(rows[i].text)) for i, text in enumerate(batch)]
+                yield [(x, "" if x.blank else answer_of(rows[i].text)) for i, x in enumerate(batch)]
     if cut:
         warnings.warn(
             f"{cut:,} of {done:,} answers had not ended after {max_new_tokens} tokens, and were "

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from site_interp.engine.memory import SMALLER
 from site_interp.errors import ModelError, OutOfMemoryError, SiteError, ran_out_of_memory
-from site_interp.interventions.hub import advice, first_line
+from site_interp.hub import advice, first_line
 
 SUPPORTED = "Use a model of a family such as Llama, Mistral, Qwen3, Gemma-3 or GPT-2."
 _CURES = {

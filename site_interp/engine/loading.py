@@ -16,19 +16,23 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
 )
+from transformers.utils import find_adapter_config_file, is_peft_available
 
 from site_interp.engine.load_errors import SUPPORTED, explained
 from site_interp.engine.memory import SMALLER
 from site_interp.engine.placement import DeviceMap, MaxMemory, placement
 from site_interp.engine.recompute import recompute_transient_weights
-from site_interp.engine.state import require_bridge
+from site_interp.engine.state import prepare, require_bridge
+from site_interp.engine.support import check_adapters
 from site_interp.engine.tokens import Vocabulary, remember_tokenizer
 from site_interp.errors import ModelError, OutOfMemoryError, ran_out_of_memory
-from site_interp.files import PathLike
-from site_interp.interventions.hub import first_line
+from site_interp.files import PathLike, require_path
+from site_interp.hub import first_line
+from site_interp.interventions.architecture import head_shape
 from site_interp.interventions.offloaded import execution_device
 
 
+@torch.inference_mode(False)  # or no gradient could pass its weights
 def load_model(
     name: PathLike,
     *,
@@ -47,6 +51,7 @@ def load_model(
     `device`, a `device_map` spreads the model over GPUs, the CPU and disk, within `max_memory`;
     both are those of transformers. `quantization="nf4"` holds the blocks' weights in 4 bits.
     """
+    require_path("A model", name)
     source = os.path.expanduser(name)
     options = placement(device, dtype, device_map, max_memory, quantization)
     with explained(source), torch.random.fork_rng(devices=[]):
@@ -65,16 +70,31 @@ def load_model(
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         # For offloaded weights that cannot be read from the checkpoint as they are.
         spill = tempfile.TemporaryDirectory(prefix="site-interp-")
-        module = AutoModelForCausalLM.from_pretrained(
+        module, report = AutoModelForCausalLM.from_pretrained(
             source,
+            output_loading_info=True,
             attn_implementation="eager",
             trust_remote_code=False,
             offload_folder=spill.name,
             **options,
         )
         weakref.finalize(module, spill.cleanup)
+        _require_whole(source, report)
     recompute_transient_weights(module)
-    return to_bridge(module, tokenizer)
+    model = to_bridge(module, tokenizer)
+    check_adapters(model)
+    return model
+
+
+def _require_whole(source: str, report: dict[str, Any]) -> None:
+    """transformers fills in missing weights at random, and without peft skips an adapter."""
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}, which "
+            "would be random. Save the whole causal language model."
+        )
+    if not is_peft_available() and find_adapter_config_file(source):
+        raise ModelError(f"{source} has an adapter, which needs peft: pip install peft.")
 
 
 def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
@@ -89,6 +109,13 @@ def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
         config = _config(source)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return Vocabulary.of(tokenizer, tokenizer, config, config)
+
+
+def load_shape(name: PathLike) -> tuple[int, int, int]:
+    """Layers, heads and d_head, without the weights."""
+    source = os.path.expanduser(name)
+    with explained(source):
+        return head_shape(_config(source))
 
 
 def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
@@ -117,6 +144,7 @@ def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
         place = execution_device(model.ln_final)  # the bridge may compute it past accelerate's hook
         model.ln_final.register_forward_pre_hook(lambda _, args: (args[0].to(place), *args[1:]))
     remember_tokenizer(model, tokenizer)
+    prepare(model)
     model.eval()
     for parameter in (*model.parameters(), *module.parameters()):
         parameter.requires_grad_(False)

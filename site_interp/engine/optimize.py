@@ -12,12 +12,17 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.state import frozen, hooked, input_device
-from site_interp.errors import NonFiniteError, OptionError, require_count
+from site_interp.errors import NonFiniteError, OptionError, require_count, require_positive
 from site_interp.interventions.protocol import Hook
 from site_interp.progress import progress_bar
 
 Params = dict[str, Tensor]
 Losses = Float[Tensor, "*problem"]
+NO_GRADIENT = (
+    "The loss does not depend on params: they got no gradient. Do the hooks use them, and does the "
+    "loss run the model through those hook points? A quantised model that has run outside "
+    "site-interp may have lost its backward pass; load it with load_model."
+)
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,12 @@ def optimize_hooks(
         sub_batches: Cuts a batch into parts that run one by one. Their losses add up.
 
     A problem whose loss or gradient turns non-finite stops alone, and is listed in `failures`.
-    When no problem is left, `NonFiniteError` is raised.
+    When no problem is left, `NonFiniteError` is raised. A parameter that never gets a gradient is
+    an `OptionError`.
     """
     require_count("steps", steps, 0)
     require_count("checkpoint_every", checkpoint_every)
-    if not 0 < lr < math.inf:
-        raise OptionError(f"lr must be a positive number, not {lr!r}.")
+    require_positive("lr", lr)
     if not params or not all(torch.is_tensor(p) and p.is_floating_point() for p in params.values()):
         raise OptionError("params must be a dict of one or more floating-point tensors.")
     if validation is not None and score_checkpoints is not None:
@@ -109,6 +114,8 @@ def optimize_hooks(
                     checkpoints[step] = descent.snapshot()
                 bar.update()
         drawn.close()
+        if steps:
+            descent.require_gradients()
 
         placed = [{k: v.to(params[k].device) for k, v in c.items()} for c in checkpoints.values()]
         scores = None
@@ -138,10 +145,7 @@ class _Objective:
                     raise OptionError("loss must return a tensor: one value, or one a problem.")
                 if backward:
                     if not value.requires_grad:
-                        raise OptionError(
-                            "The loss does not depend on params. Do the hooks use them, and does "
-                            "the loss run the model through those hook points?"
-                        )
+                        raise OptionError(NO_GRADIENT)
                     value.sum().backward(inputs=list(params.values()))
             values.append(value.detach().cpu().double())
         return torch.stack(values).sum(0)
@@ -169,6 +173,8 @@ class _Descent:
         self.losses: list[Losses] = []
         self.penalties: list[Losses] = []
         self.failed_at: dict[int, int] = {}
+        self._unreached = set(self.params)  # which no gradient has reached yet
+        self._loss_moves = False
 
     def snapshot(self) -> Params:
         return {name: p.detach().to("cpu", copy=True) for name, p in self.params.items()}
@@ -177,10 +183,14 @@ class _Descent:
         """Take one step, and return the mean loss of the problems that are still running."""
         self.optimizer.zero_grad()
         losses = self.objective.total(self.params, batch, backward=True)
+        self._loss_moves = self._loss_moves or bool(self._with_gradient(self.params))
+        if not self._loss_moves and all(p.grad is None for p in self.params.values()):
+            raise OptionError(NO_GRADIENT)
         with torch.enable_grad():
             penalty = self.objective.penalty_of(self.params)
             if penalty.requires_grad:
                 penalty.sum().backward(inputs=list(self.params.values()))
+        self._unreached -= self._with_gradient(self._unreached)
         self._require_shapes(losses, penalty)
         self.losses.append(losses)
         self.penalties.append(penalty.detach().cpu().double().expand_as(losses))
@@ -201,6 +211,17 @@ class _Descent:
         for p, before in kept:
             p[failed] = before
         return losses[sound].mean().item()
+
+    def require_gradients(self) -> None:
+        """A fit that could not move must not pass for one that found its start to be best."""
+        if not self._loss_moves:
+            raise OptionError(NO_GRADIENT)
+        if self._unreached:
+            names = ", ".join(map(repr, sorted(self._unreached)))
+            raise OptionError(f"params {names} never got a gradient. Do the hooks use them?")
+
+    def _with_gradient(self, names: Iterable[str]) -> set[str]:
+        return {n for n in names if (grad := self.params[n].grad) is not None and grad.any()}
 
     def _sound(self, losses: Losses) -> Bool[Tensor, " problem"]:
         sound = losses.reshape(-1).isfinite()

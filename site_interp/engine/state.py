@@ -4,13 +4,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from transformer_lens.hook_points import HookPoint, LensHandle
+from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.errors import ModelError, OptionError
+from site_interp.interventions.following import lock_of, remove_hook
 from site_interp.interventions.offloaded import execution_device
+from site_interp.interventions.padding import watch_padding
 from site_interp.interventions.protocol import Hook
 
+_LIBRARIES = {
+    "site_interp",
+    "transformer_lens",
+    "transformers",
+    "accelerate",
+    "bitsandbytes",
+    "peft",
+}
+_PREPARED = "_site_interp_prepared"
 _POINTS = "_site_interp_hook_points"
 
 
@@ -32,22 +43,39 @@ def model_dtype(model: TransformerBridge) -> torch.dtype:
 
 @contextmanager
 def frozen(model: TransformerBridge) -> Iterator[None]:
-    """Evaluation mode and no gradients for the weights; both are restored one by one."""
+    """Evaluation mode and no gradients for the weights; both are restored one by one.
+
+    Other threads that want to borrow the model wait until the block ends.
+    """
     require_bridge(model)
     roots = (model, model.original_model)
-    training = [module for root in roots for module in root.modules() if module.training]
-    trainable = [weight for root in roots for weight in root.parameters() if weight.requires_grad]
-    try:
-        for module in training:
-            module.training = False
-        for weight in trainable:
-            weight.requires_grad_(False)
-        yield
-    finally:
-        for module in training:
-            module.training = True
-        for weight in trainable:
-            weight.requires_grad_(True)
+    with lock_of(model):
+        prepare(model)
+        training = [module for root in roots for module in root.modules() if module.training]
+        trainable = [w for root in roots for w in root.parameters() if w.requires_grad]
+        try:
+            for module in training:
+                module.training = False
+            for weight in trainable:
+                weight.requires_grad_(False)
+            yield
+        finally:
+            for module in training:
+                module.training = True
+            for weight in trainable:
+                weight.requires_grad_(True)
+
+
+def prepare(model: TransformerBridge) -> None:
+    """What every bridge needs once, whoever booted it."""
+    if _PREPARED in vars(model):
+        return
+    watch_padding(model)
+    for module in model.original_model.modules():
+        # On such a processor bitsandbytes repacks NF4 weights for a kernel that has no backward.
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    vars(model)[_PREPARED] = True
 
 
 def hook_points(model: TransformerBridge) -> dict[str, HookPoint]:
@@ -72,10 +100,22 @@ def hooked(model: TransformerBridge, hooks: Iterable[Hook]) -> Iterator[None]:
                 model.check_hooks_to_add(point, name, function)
             except ValueError as error:
                 raise OptionError(str(error)) from error
-            stack.callback(_remove, point, point.add_hook(function))
+            stack.callback(remove_hook, point, point.add_hook(function))
         yield
 
 
-def _remove(point: HookPoint, handle: LensHandle) -> None:
-    handle.hook.remove()
-    point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+def foreign_hook(model: TransformerBridge) -> str | None:
+    """Where the user has put a hook, of TransformerLens's kind or of torch's."""
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return "on every torch module"
+    for point in hook_points(model).values():
+        if point._forward_hooks or point._forward_pre_hooks or point._backward_hooks:
+            return f"on {point.name}"
+    for name, module in model.original_model.named_modules():
+        tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+        for hook in (hook for table in tables for hook in table.values()):
+            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if home.partition(".")[0] not in _LIBRARIES:
+                return f"on {name.replace('._original_component', '') or 'the model'}"
+    return None

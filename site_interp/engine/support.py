@@ -1,7 +1,7 @@
 """Refusing a model that the engine would get wrong."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
@@ -16,9 +16,9 @@ from site_interp.errors import (
     ran_out_of_memory,
     require_count,
 )
-from site_interp.interventions.attachment import is_attached
+from site_interp.interventions.architecture import head_shape
+from site_interp.interventions.following import is_attached
 from site_interp.interventions.hooks import capture_hooks, z_name
-from site_interp.interventions.identity import head_shape
 
 _CHECKED = "_site_interp_checked"
 
@@ -35,6 +35,7 @@ def running(model: TransformerBridge, token_budget: int) -> Iterator[None]:
             )
         if _CHECKED not in vars(model):
             _check_heads(model)
+            check_adapters(model)
             _check_shared_prefix(model)
             vars(model)[_CHECKED] = True
         yield
@@ -55,6 +56,28 @@ def _check_heads(model: TransformerBridge) -> None:
             raise ModelError(
                 f"Layer {layer} of this model gives no hook_z of {heads} heads × {d_head}."
             )
+
+
+def check_adapters(model: TransformerBridge) -> None:
+    """TransformerLens cuts a fused weight apart, and from then on goes around its adapter."""
+    decoder = model.original_model.get_decoder()
+    unused = {part: name for name, part in decoder.named_modules() if "base_layer" in part._modules}
+    if not unused:
+        return
+
+    def note(part: torch.nn.Module, args: object) -> None:
+        unused.pop(part, None)
+
+    with ExitStack() as stack, torch.no_grad():
+        for part in unused:
+            stack.enter_context(part.register_forward_pre_hook(note))
+        _plain_logits(model, (1, 2))
+    if unused:
+        name = next(iter(unused.values())).replace("._original_component", "")
+        raise ModelError(
+            f"TransformerLens would ignore the adapter on {name}. Merge it into the weights with "
+            "peft's merge_and_unload(), save the result, and load that."
+        )
 
 
 def _check_shared_prefix(model: TransformerBridge) -> None:

@@ -13,11 +13,13 @@ from typing import Any
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
+from site_interp.data.recipe import MAX_NEW_TOKENS
 from site_interp.data.task import Example
 from site_interp.data.templates import Template
 from site_interp.errors import ContextError, ModelError, OptionError
 
 Tokens = tuple[int, ...]
+_CHARACTERS = 12  # over twice what a token of usual text has
 _REMEMBERED = "_site_interp_tokenizer"
 
 
@@ -30,6 +32,7 @@ class Vocabulary:
     """The special tokens that the checkpoint puts before a text."""
     context: int
     end_tokens: frozenset[int]
+    config: Any
 
     @classmethod
     def of(cls, tokenizer: Any, original: Any, config: Any, generation: Any) -> "Vocabulary":
@@ -37,7 +40,7 @@ class Vocabulary:
         ends = getattr(generation, "eos_token_id", None)
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        return cls(tokenizer, _leading_tokens(original), context, frozenset(ends) - {None})
+        return cls(tokenizer, _leading_tokens(original), context, frozenset(ends) - {None}, config)
 
 
 def remember_tokenizer(model: TransformerBridge, tokenizer: Any) -> None:
@@ -49,17 +52,19 @@ class Prompter:
     """Writes and tokenizes one template's prompts for one model."""
 
     def __init__(self, model: TransformerBridge | Vocabulary, template: Template) -> None:
-        own = model if isinstance(model, Vocabulary) else _vocabulary_of(model)
+        own = vocabulary_of(model)
         self.template, self.tokenizer, self.end_tokens = template, own.tokenizer, own.end_tokens
-        self.context = own.context or sys.maxsize
+        self.context, self._limit = own.context or sys.maxsize, "the model's context holds"
+        if (steady := _steady_length(own.config)) < self.context:
+            self.context = steady
+            self._limit = "this model's RoPE changes with the length, and prompts are exact up to"
         self.leading = () if template.chat else own.leading  # a chat template writes its own
         if template.bos is not None:
             if template.bos and self.tokenizer.bos_token_id is None:
                 raise OptionError("bos=True, but this tokenizer has no BOS token.")
             self.leading = (self.tokenizer.bos_token_id,) if template.bos else ()
         self._written: dict[str, str] = {}
-        if template.chat and self._plain(self.text("a"))[:1] == self.leading:
-            self.leading = ()
+        self._gap = template.gap_for(self.tokenizer)
 
     def text(self, query: str, demonstrations: Iterable[Example] = ()) -> str:
         return self.template.prompt(
@@ -67,18 +72,31 @@ class Prompter:
         )
 
     def tokens(self, prompt: str) -> Tokens:
-        return self.leading + self._plain(prompt)
+        """With the leading special tokens, unless the text already starts with them."""
+        tokens = self._plain(prompt)
+        return tokens if tokens[: len(self.leading)] == self.leading else self.leading + tokens
 
     def encode(self, prompt: str, label: str, new_tokens: int = 1) -> Tokens:
         """A prompt's tokens, if the context has room for them and for `new_tokens` of answer."""
-        tokens = self.tokens(prompt)
+        if new_tokens > self.context:
+            raise ContextError(
+                f"{label} has no room for an answer of {new_tokens} tokens: {self._limit} "
+                f"{self.context}. Lower max_new_tokens (--max-new-tokens)."
+            )
+        start = prompt[: _CHARACTERS * self.context]  # tokenizing megabytes takes gigabytes
+        tokens = self.tokens(start)
+        if start != prompt and len(tokens) <= 2 * self.context:
+            start, tokens = prompt, self.tokens(prompt)
         if not tokens:
             raise OptionError(f"{label} is empty.")
         if len(tokens) + new_tokens - 1 > self.context:
+            count = len(tokens) if start == prompt else f"over {len(tokens)}"
             answer = f" and up to {new_tokens} for its answer" if new_tokens > 1 else ""
+            cure = "Use fewer shots or shorter inputs."
+            if len(tokens) <= self.context and new_tokens > MAX_NEW_TOKENS:
+                cure = "Lower max_new_tokens (--max-new-tokens), or use shorter prompts."
             raise ContextError(
-                f"{label} has {len(tokens)} tokens{answer}, but the model's context holds "
-                f"{self.context}. Use fewer shots or shorter inputs."
+                f"{label} has {count} tokens{answer}, but {self._limit} {self.context}. {cure}"
             )
         return tokens
 
@@ -94,7 +112,7 @@ class Prompter:
     def written(self, answer: str) -> str:
         """An answer after the template's space, unless that space would be a token by itself."""
         if answer not in self._written:
-            spaced = self.template.gap + answer.strip()
+            spaced = self._gap + answer.strip()
             first = self._continuation(self.text("a"), spaced)[:1]
             self._written[answer] = (
                 spaced if self.tokenizer.decode(first).strip() else answer.strip()
@@ -131,7 +149,17 @@ class Prompter:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _vocabulary_of(model: TransformerBridge) -> Vocabulary:
+def _steady_length(config: Any) -> int:
+    """Past this length LongRoPE turns all of a pass's tokens otherwise, cached ones apart."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(own for own in rope.values() if isinstance(own, dict))]
+    long = [own for own in kinds if own.get("rope_type") == "longrope"]
+    return min((own["original_max_position_embeddings"] for own in long), default=sys.maxsize)
+
+
+def vocabulary_of(model: TransformerBridge | Vocabulary) -> Vocabulary:
+    if isinstance(model, Vocabulary):
+        return model
     if _REMEMBERED not in vars(model):
         tokenizer = model.tokenizer
         if tokenizer is None:
@@ -145,11 +173,13 @@ def _vocabulary_of(model: TransformerBridge) -> Vocabulary:
                 "so the bridge decides. Template(..., bos=) overrides that.",
                 stacklevel=2,
             )
-        if not tokenizer.chat_template and original.chat_template:
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.chat_template = original.chat_template
         vars(model)[_REMEMBERED] = (tokenizer, original)
     module, (tokenizer, original) = model.original_model, vars(model)[_REMEMBERED]
+    # The user may set the bridge's chat template at any time, and the bridge may have lost it.
+    chat = getattr(model.tokenizer, "chat_template", None) or original.chat_template
+    if chat != tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat
     own = Vocabulary.of(
         tokenizer, original, module.config, getattr(module, "generation_config", None)
     )

@@ -1,7 +1,7 @@
 """Keeping injections on a bridge, or on a plain transformers model, while it generates."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,20 +10,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from site_interp.errors import OptionError
+from site_interp.interventions.architecture import transformers_model
+from site_interp.interventions.following import NamedHook, following
 from site_interp.interventions.hooks import Residual, Z, blend, residual_name, shift, z_name
-from site_interp.interventions.plain import plain_hooks, transformers_model
-from site_interp.interventions.protocol import Hook
 from site_interp.interventions.tracker import PromptTracker
 
 if TYPE_CHECKING:
     from site_interp.interventions.injection import Injection
 
-_MARK = "_site_interp_attached"
 Places = Int[Tensor, " token"]
-
-
-def is_attached(model: Any) -> bool:
-    return _MARK in vars(transformers_model(model))
 
 
 @contextmanager
@@ -42,27 +37,17 @@ def attach(
     its own injection, or none; a prompt's beams and samples all get their prompt's.
     """
     module = transformers_model(model)
-    if is_attached(model):
-        raise OptionError("An injection is already attached to this model.")
     listed = isinstance(injections, Sequence)
     rows = list(injections) if isinstance(injections, Sequence) else [injections]
     if not rows or not all(row is None or hasattr(row, "check_model") for row in rows):
         raise OptionError("attach takes an injection, or a list with one or None for each row.")
+    for injection in filter(None, rows):
+        injection.require_own_hooks("attach")
     bridged = hasattr(model, "original_model")
     for injection in dict.fromkeys(filter(None, rows)):
         injection.check_model(model if bridged else module, allow_other_model=allow_other_model)
-    tracker = PromptTracker(getattr(model.tokenizer, "pad_token_id", None) if bridged else None)
-    hooks = _Rows(rows, listed, tracker).hooks()
-    methods = [(model, "generate"), (model, "generate_stream")] * bridged + [(module, "generate")]
-    with ExitStack() as stack:
-        stack.enter_context(_instance_attribute(module, _MARK, True))
-        for entry in dict.fromkeys((module, module.base_model)):  # .forward() skips the first
-            stack.enter_context(entry.register_forward_pre_hook(tracker.see, with_kwargs=True))
-        for owner, name in methods:
-            if hasattr(owner, name):
-                marked = tracker.marking(getattr(owner, name), reading=owner is module)
-                stack.enter_context(_instance_attribute(owner, name, marked))
-        stack.enter_context(model.hooks(fwd_hooks=hooks) if bridged else plain_hooks(module, hooks))
+    tracker = PromptTracker(model.tokenizer if bridged else module.config.get_text_config())
+    with following(model, tracker, _Rows(rows, listed, tracker).hooks()):
         yield model
 
 
@@ -74,8 +59,8 @@ class _Rows:
         self._onward = torch.tensor([bool(row) and row.scope != "last_prompt" for row in rows])
         self._moved: dict[tuple[int, torch.device], Tensor] = {}
 
-    def hooks(self) -> list[Hook]:
-        hooks: list[Hook] = []
+    def hooks(self) -> list[NamedHook]:
+        hooks: list[NamedHook] = []
         gated = [row if row and row.method != "fv" else None for row in self._rows]
         if some := next(filter(None, gated), None):
             embedding = torch.stack([(row or some).embedding for row in gated], dim=1)
@@ -113,10 +98,10 @@ class _Rows:
 
     def _places(self, device: torch.device) -> tuple[tuple[Places, Places], Places] | None:
         """The pass's injected tokens, by row and position, and the injection of each."""
-        tracker, count = self._tracker, len(self._rows)
+        tracker, count = self._tracker.current, len(self._rows)
         if device not in tracker.notes:
             after = tracker.after
-            prompts = tracker.prompts or len(after)
+            prompts = tracker.prompts
             if self._listed and count != prompts:
                 raise OptionError(
                     f"{count} injections are attached, for {prompts} rows. "
@@ -133,15 +118,3 @@ class _Rows:
         if (id(tensor), device) not in self._moved:
             self._moved[id(tensor), device] = tensor.to(device)
         return self._moved[id(tensor), device]
-
-
-@contextmanager
-def _instance_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from site_interp.errors import ModelMismatchError, OptionError
+from site_interp.interventions.padding import last_positions
 from site_interp.interventions.protocol import Hook, Positions
 
 Z = Float[Tensor, "batch pos head d_head"]
@@ -52,16 +53,16 @@ def inject_hook(
     alpha: Float[Tensor, "*batch head"],
     positions: Positions = None,
 ) -> Z:
-    """Blend one layer's embedding into each row's position (by default the last)."""
-    where = _locate(z, positions)
+    """Blend one layer's embedding into each row's position (by default its last real token)."""
+    where = _locate(z, hook, positions)
     return z.index_put(where, blend(z[where], embedding, alpha))
 
 
 def add_hook(
     x: Residual, hook: Any, *, vector: Float[Tensor, " d_model"], positions: Positions = None
 ) -> Residual:
-    """Add a vector at each row's position (by default the last)."""
-    where = _locate(x, positions)
+    """Add a vector at each row's position (by default its last real token)."""
+    where = _locate(x, hook, positions)
     return x.index_put(where, shift(x[where], vector))
 
 
@@ -84,8 +85,8 @@ def capture_hook(
     layer: int,
     positions: Positions = None,
 ) -> None:
-    """Put the heads' outputs at each row's position (by default the last) in `store[layer]`."""
-    store[layer] = z[_locate(z, positions)].detach()
+    """Put the heads' outputs at each row's position, or last real token, in `store[layer]`."""
+    store[layer] = z[_locate(z, hook, positions)].detach()
 
 
 def injection_hooks(
@@ -135,10 +136,12 @@ def per_token_hooks(
 
 
 def _locate(
-    z: Z | Residual, positions: Positions
+    z: Z | Residual, hook: Any, positions: Positions
 ) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
     batch, length = z.shape[:2]
-    columns = torch.as_tensor(-1 if positions is None else positions)
+    columns = torch.as_tensor(
+        last_positions(hook, batch, length) if positions is None else positions
+    )
     if columns.shape not in ((), (batch,)) or columns.is_floating_point():
         raise OptionError(f"positions must be one index, or one for each of the {batch} rows.")
     if columns.min() < -length or columns.max() >= length:

@@ -16,11 +16,17 @@ from site_interp import display
 from site_interp.data.heads import head_name
 from site_interp.data.recipe import METHOD_NAMES, Method
 from site_interp.data.templates import Template, TemplateLike, to_template
-from site_interp.errors import ModelMismatchError, OptionError, StorageError, require_count
+from site_interp.errors import (
+    ModelMismatchError,
+    OptionError,
+    StorageError,
+    require_count,
+    require_flag,
+)
 from site_interp.files import PathLike
+from site_interp.hub import located
 from site_interp.interventions.attachment import attach
 from site_interp.interventions.hooks import injection_hooks
-from site_interp.interventions.hub import located
 from site_interp.interventions.identity import ModelIdentity, require_shape
 from site_interp.interventions.protocol import Hook, Positions, Scope
 from site_interp.interventions.tensor_file import read_tensors, write_tensors
@@ -158,7 +164,7 @@ class Injection:
         return [head_name(layer, head) for layer, head in (self._alpha > 0.5).nonzero().tolist()]
 
     def hooks(self, positions: Positions = None) -> list[Hook]:
-        """Hooks for ONE forward pass, at each row's position (by default the last)."""
+        """Hooks for ONE forward pass, at each row's position (by default its last real token)."""
         return injection_hooks(self._embedding, self._alpha, positions=positions)
 
     def attach(self, model: Any, *, allow_other_model: bool = False) -> AbstractContextManager[Any]:
@@ -167,6 +173,7 @@ class Injection:
 
     def check_model(self, model: Any, *, allow_other_model: bool = False) -> None:
         """Refuse a model of another shape and, unless allowed, one with other weights."""
+        require_flag("allow_other_model", allow_other_model)
         require_shape(model, tuple(self._embedding.shape))
         if self._identity is None or allow_other_model:
             return
@@ -177,6 +184,18 @@ class Injection:
                 f"{given.name} differ. To apply it anyway, pass allow_other_model=True "
                 "(--allow-other-model)."
             )
+
+    def require_own_hooks(self, job: str) -> None:
+        """Refuse a subclass with other hooks, where the tensors would be used without them."""
+        for name in ("hooks", "scope"):
+            owner = next(kind for kind in type(self).__mro__ if name in vars(kind))
+            if not owner.__module__.startswith("site_interp.") or name in getattr(
+                self, "__dict__", ()
+            ):
+                raise OptionError(
+                    f"{type(self).__name__} has its own {name}, which {job} would ignore. "
+                    "evaluate and generate take it."
+                )
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """Those that decide what it does, by their names in its file."""
@@ -228,8 +247,7 @@ class Injection:
                 tensors["embedding"],
                 tensors["alpha"],
                 template=Template(**details["template"]),
-                identity=model
-                and ModelIdentity(model["name"], tuple(model["shape"]), tuple(model["sample"])),
+                identity=model and ModelIdentity.from_json(model),
                 recipe=details["recipe"],
                 history=None if history is None else pd.DataFrame(history),
                 checkpoints={step: tensors[f"checkpoint.{step}"] for step in steps},
@@ -287,4 +305,5 @@ def check_models(
 
 def owned(values: Any) -> Tensor:
     """A copy in fp32, on the CPU."""
-    return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True).contiguous()
+    with torch.inference_mode(False):  # or it could never take part in a backward pass
+        return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True).contiguous()

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 def weights(module: Any) -> Iterator[tuple[str, Tensor]]:
     """Every weight of a module and its children, one at a time, under its last name."""
     for owner in module.modules():
-        for name, weight in owner.named_parameters(recurse=False):
-            yield (
-                name,
-                owner._hf_hook.weights_map[name].to(weight.dtype) if weight.is_meta else weight,
-            )
+        yield from own_weights(owner)
+
+
+def own_weights(module: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in module._parameters.items():
+        if weight is not None:
+            stored = weight.is_meta
+            yield name, module._hf_hook.weights_map[name].to(weight.dtype) if stored else weight
 
 
 def weight_of(module: Any) -> Tensor | None:

@@ -9,9 +9,10 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.data.recipe import TOKEN_BUDGET, Baselines, Method, Recipe, split_options
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
-from site_interp.engine.checking import warn_about
+from site_interp.engine.checking import check_before_fit
 from site_interp.engine.state import require_bridge
 from site_interp.errors import FitError, OptionError
+from site_interp.interventions.architecture import head_shape
 from site_interp.interventions.injection import Embedding, Injection
 from site_interp.methods.function_vectors import fit_function_vector
 from site_interp.methods.mtv import fit_mtv
@@ -38,7 +39,7 @@ def fit(
     `recipe` takes the fields of `Recipe`: n_prompts=50, n_shots=10, steps=400, lr=0.2,
     batch_size=1, checkpoint_every=50, n_valid=100, loss="first_token" and head_budget=None. For fv
     and mtv it takes those of `Baselines`. `sparsity` λ adds λ·Σα to SITE's loss. What `check` finds
-    in the task comes first, as warnings.
+    in the task comes first: an error stops the fit.
     """
     spec = FitSpec(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
     try:
@@ -105,5 +106,7 @@ def _checked(
     require_bridge(model)
     recipe, baselines = split_options(method, options)
     template = to_template(1 if specs[0].template is None else specs[0].template)
-    warn_about(model, [spec.task for spec in specs], template, specs[0].seed, recipe)
+    baselines.check_shape(*head_shape(model)[:2])
+    drawn = recipe if specs[0].embedding is None else dataclasses.replace(recipe, n_shots=0)
+    check_before_fit(model, [spec.task for spec in specs], template, specs[0].seed, drawn)
     return fit_by(model, specs, method, recipe, baselines, token_budget, progress)

@@ -31,9 +31,9 @@ from site_interp.engine.stepping import Logits, target_losses
 from site_interp.engine.support import running
 from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.variants import added, gated, of_injections
-from site_interp.errors import OptionError, TaskWarning
+from site_interp.errors import TaskWarning
+from site_interp.interventions.architecture import head_shape
 from site_interp.interventions.function_vector import FunctionVector
-from site_interp.interventions.identity import head_shape
 from site_interp.interventions.injection import Embedding, highest
 from site_interp.methods.record import record
 
@@ -52,11 +52,7 @@ def fit_function_vector(
         layers, heads, _ = head_shape(model)
         count = options.fv_heads or min(layers * heads, max(10, round(0.02 * layers * heads)))
         layer = layers // 3 if options.fv_layer is None else options.fv_layer
-        if count > layers * heads or (layer != "best" and layer >= layers):
-            raise OptionError(
-                f"fv_heads is {count} and fv_layer {layer}, but the model has {layers * heads} "
-                f"heads, and blocks 0 to {layers - 1}."
-            )
+        options.check_shape(layers, heads)
         prompter = Prompter(model, template)
         exam = Exam(
             task=task,

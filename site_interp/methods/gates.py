@@ -34,6 +34,7 @@ from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, tree_size
 from site_interp.engine.variants import gated
 from site_interp.errors import OptionError
+from site_interp.interventions.architecture import head_shape
 from site_interp.interventions.hooks import per_token_hooks
 from site_interp.interventions.protocol import Hook
 from site_interp.methods.budget import Budget, Gates, hard_gates
@@ -67,6 +68,9 @@ class Problem:
         seed: int,
         sparsity: float,
     ) -> "Problem":
+        recipe.check_shape(*head_shape(model)[:2])
+        if recipe.head_budget and sparsity:
+            raise OptionError("Give a sparsity or a head_budget, not both.")
         prompter = Prompter(model, template)
 
         def item(task: Task, split: str, index: int) -> Item:
@@ -112,10 +116,6 @@ def fit_gates(
     progress: bool,
 ) -> Optimized:
     """Fit `params["logits"]`, a row a problem. `embeddings` has one for each of their tasks."""
-    if (recipe.head_budget or 0) > (total := embeddings[0, ..., 0].numel()):
-        raise OptionError(f"head_budget is {recipe.head_budget}, but there are only {total} heads.")
-    if recipe.head_budget and any(problem.sparsity for problem in problems):
-        raise OptionError("Give a sparsity or a head_budget, not both.")
     device = input_device(model)
     embeddings = embeddings.to(device)
     sparsity = torch.tensor([problem.sparsity for problem in problems], device=device)

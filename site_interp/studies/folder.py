@@ -14,10 +14,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from site_interp.errors import StorageError
-from site_interp.files import PathLike, require_writable, to_path, write_atomically
+from site_interp.files import PathLike, digest, require_writable, to_path, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SUFFIXES = dict.fromkeys(("embeddings", "fits", "measures"), ".safetensors")
+_FIELDS = {"evaluations": {"correct", "exact"}, "failures": {"message"}, "models": {"stamp", "key"}}
+_CURE = "Delete it to have it remade."
 
 
 class Folder:
@@ -26,10 +28,8 @@ class Folder:
         marker = self.root / "run.json"
         if not marker.exists():
             require_writable(self.root)
-            write_atomically(
-                marker, json.dumps({"format": "site-interp run", "format_version": FORMAT_VERSION})
-            )
-        about = _read_json(marker)
+            self._write_marker(None)
+        about = _parse(marker, _read_bytes(marker), "Restore it, or start a new run folder.")
         version = about.get("format_version")
         if about.get("format") != "site-interp run" or not isinstance(version, int):
             raise StorageError(f"{marker} does not belong to a site-interp run folder.")
@@ -38,16 +38,45 @@ class Folder:
                 f"The run folder {root} has format version {version}, newer than the "
                 f"{FORMAT_VERSION} that this release reads. Upgrade site-interp."
             )
+        self._inherited: dict[str, str] | None = about.get("inherited")
+        if version == 1:
+            self._upgrade()
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return self._inherited is not None
 
     def path(self, kind: str, key: str) -> Path:
         return self.root / kind / (key + _SUFFIXES.get(kind, ".json"))
 
     def read(self, kind: str, key: str) -> dict[str, Any] | None:
+        """A JSON file's content, if its checksum holds."""
         path = self.path(kind, key)
-        return _read_json(path) if path.exists() else None
+        if not path.exists():
+            return None
+        raw = _read_bytes(path)
+        content = _parse(path, raw, _CURE)
+        if "checksum" in content:
+            sound = content.pop("checksum") == digest(kind, key, content)
+        else:
+            sound = (self._inherited or {}).get(f"{kind}/{key}") == digest(raw)[:16]
+        if not sound or not _FIELDS.get(kind, set()) <= content.keys():
+            raise StorageError(f"{path} is damaged: it is not as it was written. {_CURE}")
+        return content
 
     def write(self, kind: str, key: str, content: dict[str, Any]) -> None:
-        write_atomically(self.path(kind, key), json.dumps(content))
+        write_atomically(self.path(kind, key), sealed(kind, key, content))
+
+    def _upgrade(self) -> None:
+        """Format 1's JSON files have no checksums. They stay untouched, and run.json gets them."""
+        files = [path for kind in _FIELDS for path in self.root.glob(f"{kind}/*.json")]
+        self._inherited = {f"{p.parent.name}/{p.stem}": digest(_read_bytes(p))[:16] for p in files}
+        with suppress(StorageError):  # a read-only folder can still be read
+            self._write_marker(self._inherited)
+
+    def _write_marker(self, inherited: dict[str, str] | None) -> None:
+        about = {"format": "site-interp run", "format_version": FORMAT_VERSION}
+        write_atomically(self.root / "run.json", json.dumps(about | {"inherited": inherited}))
 
     def failure(self, key: str) -> str | None:
         """Why the result with this key could not be computed."""
@@ -97,11 +126,23 @@ class Folder:
             yield held
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def sealed(kind: str, key: str, content: dict[str, Any]) -> bytes:
+    """As JSON, with a checksum that holds under this kind and key alone."""
+    return json.dumps(content | {"checksum": digest(kind, key, content)}).encode()
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
-        content = json.loads(path.read_bytes())
+        return path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _parse(path: Path, raw: bytes, cure: str) -> dict[str, Any]:
+    try:
+        content = json.loads(raw)
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
-    except (OSError, ValueError) as error:
-        raise StorageError(f"{path} is damaged ({error}). Delete it to have it remade.") from error
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged ({error}). {cure}") from error
     return content

@@ -66,6 +66,7 @@ def _exam(exam: Exam) -> list[Any]:
 def _tensors(injection: Injection | None) -> str | None:
     if injection is None:
         return None
+    injection.require_own_hooks("a Run")
     if isinstance(injection, FunctionVector):
         return tensor_digest({f"added to {injection.layer}": injection.vector})
     return tensor_digest(

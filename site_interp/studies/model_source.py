@@ -1,67 +1,98 @@
 """A run's model: known by its content, and loaded only when there is work for it.
 
-Results are keyed by a digest of the model's weights, configuration, tokenizer and dtype. That
-digest needs the model, so the folder notes it beside a cheap stamp of the model's files. While the
-stamp is unchanged, or the files are not on this machine, the note stands in for the model.
+Results are keyed by a digest of all that the model is. That digest needs the model, so the folder
+notes it beside a cheap stamp of the model's files. While the stamp is unchanged, or the files are
+not on this machine, the note stands in for the model.
+
+Format 1 keyed results by a sample of the model, which misses some changes. In a folder that began
+in that format, each such key has one owner: the first model that is seen with it. Any other model
+with the same sample gets its own key.
 """
 
 import os
-from pathlib import Path
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 
-from site_interp.data.templates import Template
-from site_interp.engine.loading import load_model
+from site_interp.engine.loading import load_model, load_shape
 from site_interp.engine.placement import to_dtype
-from site_interp.engine.state import require_bridge
-from site_interp.engine.tokens import Prompter
-from site_interp.errors import ModelError
-from site_interp.files import digest, to_path
-from site_interp.interventions.offloaded import weights
-from site_interp.interventions.tensor_file import tensor_digest
+from site_interp.engine.state import foreign_hook
+from site_interp.errors import ModelError, OptionError, StorageError
+from site_interp.files import digest
+from site_interp.interventions.architecture import head_shape
+from site_interp.interventions.following import is_attached, lock_of
+from site_interp.studies.fingerprints import Fingerprint, file_digest, file_stamp, memory_stamp
 from site_interp.studies.folder import Folder
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
 
-# What says where a model came from or how it is run, and not what it computes.
-_INCIDENTAL = {"transformers_version", "output_attentions", "use_cache", "pad_token_id", "dtype"}
-
 
 class ModelSource:
-    def __init__(self, folder: Folder, model: Any, loading: dict[str, Any]) -> None:
-        """`loading` holds the options of `load_model`."""
-        self._folder, self._loading = folder, loading
-        self._key: str | None = None
+    def __init__(
+        self,
+        folder: Folder,
+        model: Any,
+        loading: dict[str, Any],
+        check_shape: Callable[[int, int], None],
+    ) -> None:
+        """`loading` holds the options of `load_model`. `check_shape` runs before weights load."""
+        self._folder, self._loading, self._check_shape = folder, loading, check_shape
         named = isinstance(model, str | os.PathLike)
-        self._bridge = None if named else model
         if not named:
-            require_bridge(model)
+            check_shape(*head_shape(model)[:2])
         self.name: str = os.fspath(model) if named else model.cfg.model_name
         self._note = note_key(self.name, loading["dtype"], loading["quantization"])
+        self._bridge = None if named else model
+        self._key: str | None = None
+        self._keys_by_stamp: dict[str, str] | None = None if named else {}
+        """Kept once the user holds the model, and so can edit it."""
 
     @property
     def key(self) -> str:
-        if key := self.known_key():
-            return key
-        bridge = self.bridge  # loading it sets the key
-        self._key = self._key or _content_digest(bridge)
+        if self.known_key() is None and self._bridge is None:
+            self._load()
+        elif self._key is None:
+            self.refresh()
+        assert self._key is not None
         return self._key
 
     def known_key(self) -> str | None:
         """The key, if it can be had without the model."""
         if self._key is None and self._bridge is None:
             note = self._folder.read("models", self._note)
-            if note and _stamp(self.name) in (None, note["stamp"]):
+            if note and file_stamp(self.name) in (None, note["stamp"]):
                 self._key = note["key"]
+                if "content" not in note and not self._folder.read("owners", note["key"]):
+                    self._remember_files(note["key"])
         return self._key
 
-    def adopt(self, key: str) -> str:
-        """Take the key that another process found, unless one is known. Returns the one in use."""
-        self._key = self._key or key
-        return self._key
+    def refresh(self) -> None:
+        """Before each request: refuse hooks, and follow any edit of a model that the user holds."""
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise OptionError("A Run cannot key results by autocast. Give it a dtype instead.")
+        if self._bridge is None or self._keys_by_stamp is None:
+            return
+        with lock_of(self._bridge):
+            if where := "`attach`" if is_attached(self._bridge) else foreign_hook(self._bridge):
+                raise OptionError(
+                    f"The model has a hook ({where}), and a Run would store what it gives as the "
+                    "plain model's result. Take it off, and pass your change in a Trial or Probe."
+                )
+            stamp = memory_stamp(self._bridge)
+            if stamp not in self._keys_by_stamp:
+                self._keys_by_stamp[stamp] = self._key_of(Fingerprint.of(self._bridge), None)
+            self._key = self._keys_by_stamp[stamp]
+
+    def lend(self) -> "TransformerBridge":
+        """The model, for code that might change it."""
+        bridge = self.bridge
+        if self._keys_by_stamp is None:
+            self._keys_by_stamp = {memory_stamp(bridge): self.key}
+        return bridge
 
     @property
     def loaded(self) -> bool:
@@ -73,52 +104,80 @@ class ModelSource:
 
     @property
     def bridge(self) -> "TransformerBridge":
-        if self._bridge is None:
-            bridge = load_model(self.name, **self._loading)
-            key = _content_digest(bridge)
-            note = {"name": self.name, "stamp": _stamp(self.name), "key": key}
+        return self._load() if self._bridge is None else self._bridge
+
+    def _load(self) -> "TransformerBridge":
+        self._check_shape(*load_shape(self.name)[:2])
+        bridge = load_model(self.name, **self._loading)
+        note, stamp = self._folder.read("models", self._note), file_stamp(self.name)
+        if note and stamp and note["stamp"] == stamp and "content" in note:
+            self._settle(note["key"])
+        else:
+            self._identify(Fingerprint.of(bridge), stamp)
+        self._bridge = bridge
+        return bridge
+
+    def admits(self, fingerprint: Fingerprint, stamp: str | None) -> bool:
+        """Whether another machine's model is this run's. If none is known yet, it becomes that."""
+        if self.known_key() is None:
+            self._identify(fingerprint, stamp)
+        return self._key == self._key_of(fingerprint, stamp)
+
+    def _identify(self, fingerprint: Fingerprint, stamp: str | None) -> None:
+        key = self._key_of(fingerprint, stamp)
+        note = {"name": self.name, "stamp": stamp, "key": key, "content": fingerprint.content}
+        with suppress(StorageError):  # a read-only folder can still be read
             self._folder.write("models", self._note, note)
-            if self._key not in (None, key):
-                raise ModelError(
-                    f"{self.name} has changed since this folder's results were stored. Run the "
-                    "command again to compute them for the model as it is now."
-                )
-            self._bridge, self._key = bridge, key
-        return self._bridge
+        self._settle(key)
+
+    def use_key(self, key: str) -> None:
+        """For a worker, whose scratch folder must use the keys of the driver's."""
+        self._key = key
+
+    def _settle(self, key: str) -> None:
+        if self._key not in (None, key):
+            raise ModelError(
+                f"{self.name} has changed since this folder's results were stored. Run the "
+                "command again to compute them for the model as it is now."
+            )
+        self._key = key
+
+    def _key_of(self, fingerprint: Fingerprint, stamp: str | None) -> str:
+        content, sample = fingerprint
+        note = (self._folder.read("models", self._note) if stamp else None) or {}
+        if note.get("content") == content:
+            return note["key"]
+        if not self._folder.began_in_format_1:
+            return content
+        # A note of format 1 has the old key, which other library versions would not give again.
+        noted = bool(note) and "content" not in note
+        old = note["key"] if noted else sample
+        owner = self._folder.read("owners", old) or {}
+        if "content" in owner:
+            return old if owner["content"] == content else content
+        if noted and note["stamp"] == stamp:
+            owns = True
+        elif noted and "files" in owner:
+            owns = owner["files"] == file_digest(self.name)
+        elif owns := old == sample:
+            warnings.warn(
+                f"An earlier release began {self._folder.root}, and knew models by a sample of "
+                f"their weights. Any results that it holds for {self.name} are reused. If you have "
+                "edited that model's weights or chat template since, use a new folder.",
+                stacklevel=2,
+            )
+        if not owns:
+            return content
+        with suppress(StorageError):
+            self._folder.write("owners", old, {"content": content})
+        return old
+
+    def _remember_files(self, sample: str) -> None:
+        """So that a later copy of the model's files can be told from a later edit."""
+        if os.access(self._folder.root, os.W_OK) and (files := file_digest(self.name)):
+            self._folder.write("owners", sample, {"files": files})
 
 
 def note_key(name: str, dtype: str, quantization: str | None) -> str:
     precision = str(to_dtype(dtype)).removeprefix("torch.")
     return digest(name, precision, *filter(None, [quantization]))[:32]
-
-
-def _stamp(name: str) -> str | None:
-    """Changes when the model's files do; None if they are not here."""
-    folder = to_path(name)
-    if folder.is_dir():
-        files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-        return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files])
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:
-        return None
-    return Path(config).parent.name if isinstance(config, str) else None  # the hub's commit
-
-
-def _content_digest(model: "TransformerBridge") -> str:
-    """Of up to 2,048 values from every weight, the configuration and the tokenizer."""
-    module = model.original_model
-    samples = set()
-    for _, weight in weights(module):
-        flat = weight.detach().flatten()
-        sample = flat[:: len(flat) // 2048 + 1].to("cpu", torch.float32)
-        samples.add(tensor_digest({str(weight.dtype): sample}))
-    config = {
-        name: repr(value)
-        for name, value in module.config.get_text_config().to_diff_dict().items()
-        if name not in _INCIDENTAL and not name.startswith("_")
-    }
-    prompter = Prompter(model, Template())
-    probe = prompter.tokenizer.encode("Q: Über 12 cafés,  ok?\nA: x\n\n", add_special_tokens=False)
-    tokens = [prompter.tokenizer.get_vocab(), probe, prompter.leading, sorted(prompter.end_tokens)]
-    return digest(sorted(samples), config, tokens)

@@ -1,6 +1,7 @@
 """Embeddings, fits and evaluations that are computed once and then read from a folder."""
 
 import copy
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
 from site_interp.engine.exam import Exam
 from site_interp.engine.placement import DeviceMap, MaxMemory
+from site_interp.engine.state import require_bridge
 from site_interp.errors import require_count
 from site_interp.files import PathLike
 from site_interp.interventions.injection import Embedding, Injection
@@ -66,6 +68,9 @@ class Run:
     ) -> None:
         require_count("seed", seed, 0)
         require_count("shared_steps", shared_steps, 0)
+        require_count("token_budget", token_budget)
+        if not isinstance(model, str | os.PathLike):
+            require_bridge(model)
         for name, value in (("limit", limit), ("demo_sets", demo_sets)):
             require_count(name, 1 if value is None else value)
         self.seed, self.limit, self.demo_sets = int(seed), limit, demo_sets
@@ -73,14 +78,13 @@ class Run:
         self.baselines, self.template = baselines or Baselines(), to_template(template)
         opened = Folder(folder)
         placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
-        source = ModelSource(
-            opened, model, placing | {"dtype": dtype, "quantization": quantization}
-        )
+        loading = placing | {"dtype": dtype, "quantization": quantization}
+        source = ModelSource(opened, model, loading, self._check_shape)
         self._ledger = Ledger(opened, source, token_budget, progress)
 
     @property
     def model(self) -> "TransformerBridge":
-        return self._ledger.source.bridge
+        return self._ledger.source.lend()
 
     @property
     def model_name(self) -> str:
@@ -113,11 +117,11 @@ class Run:
 
     def embeddings(self, fits: Sequence[Fit]) -> list[Embedding | Failed]:
         """The embedding of each fit. Those of one task share what their prompts have in common."""
-        return fitting.embeddings(self._ledger, list(map(self._job, fits)))
+        return fitting.embeddings(self._checked(), list(map(self._job, fits)))
 
     def fits(self, fits: Sequence[Fit]) -> list[Injection | Failed]:
         """The injection of each fit. Those that are not stored yet are fitted in lockstep."""
-        return fitting.fits(self._ledger, list(map(self._job, fits)))
+        return fitting.fits(self._checked(), list(map(self._job, fits)))
 
     def shared(self, tasks: Iterable[Task]) -> dict[str, Injection | Failed]:
         """Each task's embedding with the one α that is fitted on all the tasks.
@@ -125,14 +129,14 @@ class Run:
         A task whose own fit fails is left out, so that it does not take the shared one with it.
         """
         jobs = [self._job(Fit(task)) for task in by_name(tasks).values()]
-        return fitting.shared(self._ledger, jobs, self.shared_steps)
+        return fitting.shared(self._checked(), jobs, self.shared_steps)
 
     def score(self, trials: Sequence[Trial]) -> pd.DataFrame:
         """A row a trial: task, kind, its labels, n, accuracy, exact_accuracy and error.
 
         `correct` and `exact` hold each item's verdict. A failed trial has n = 0 and NaN scores.
         """
-        return scoring.score(self._ledger, trials, list(map(self._exam, trials)))
+        return scoring.score(self._checked(), trials, list(map(self._exam, trials)))
 
     def measure(self, probes: Sequence[Probe]) -> list[torch.Tensor | Failed]:
         """The losses, or gradients, of each probe."""
@@ -149,10 +153,18 @@ class Run:
             )
             for probe in probes
         ]
-        return scoring.measure(self._ledger, probes, exams)
+        return scoring.measure(self._checked(), probes, exams)
 
     def __repr__(self) -> str:
         return f"Run({str(self._ledger.folder.root)!r}, {self.model_name!r}, seed={self.seed})"
+
+    def _check_shape(self, layers: int, heads: int) -> None:
+        self.recipe.check_shape(layers, heads)
+        self.baselines.check_shape(layers, heads)
+
+    def _checked(self) -> Ledger:
+        self._ledger.source.refresh()
+        return self._ledger
 
     def _job(self, fit: Fit) -> FitJob:
         template = self.template if fit.template is None else to_template(fit.template)

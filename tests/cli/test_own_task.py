@@ -107,3 +107,15 @@ def test_a_name_cannot_lead_out_of_the_run_folder(model_folder, tmp_path):
     si.studies.main_results(run, [task])
     files = [path for path in set(tmp_path.rglob("*")) - before if path.is_file()]
     assert len(files) > 5 and all(path.is_relative_to(tmp_path / "a/b/run") for path in files)
+
+
+def test_the_users_other_columns_follow_the_answers(model, model_folder, capsys):
+    (answer,) = si.generate(si.load_model(model_folder), ["cat"])
+    Path("a.jsonl").write_text('{"id": 1.50, "text": "cat"}\n{"id": 2, "text": "", "tags": [7]}')
+    assert main(["generate", model, "--input=a.jsonl", "--format=jsonl"]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first == f'{{"input": "cat", "answer": {json.dumps(answer)}, "id": 1.50}}'
+    assert json.loads(second) == {"input": "", "answer": "", "id": 2, "tags": [7]}
+    assert main(["generate", model, "--input=a.jsonl"]) == 0
+    header, _, last = csv.reader(io.StringIO(capsys.readouterr().out, newline=""))
+    assert (header, last) == (["input", "answer", "id", "tags"], ["", "", "2", "[7]"])

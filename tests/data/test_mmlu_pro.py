@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import site_interp as si
-from site_interp.data.mmlu_pro import FILE_VARIABLE
+from site_interp.data.mmlu_pro import FILE_VARIABLE, REVISION
 
 QUESTIONS = pd.DataFrame(
     {"question": f"{i} + 1?", "options": ["none", str(i + 1)], "answer": "B", "category": category}
@@ -40,8 +40,10 @@ def test_a_discipline_from_the_hub(tmp_path):
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.send_response(200 if "/datasets/TIGER-Lab/MMLU-Pro/resolve/" in self.path else 404)
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_response(
+                200 if f"/TIGER-Lab/MMLU-Pro/resolve/{REVISION}/" in self.path else 404
+            )
+            self.send_header("X-Repo-Commit", REVISION)
             self.send_header("ETag", '"b"')
             self.send_header("Content-Length", str(len(content.getvalue())))
             self.end_headers()

@@ -14,8 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import site_interp as si
-from site_interp.data.reading import delimited, inputs, options, text, workbook
-from site_interp.data.reading.options import ReadOptions
+from site_interp.data.reading import delimited, options, text, workbook
 
 SPELLED = ["007", "1.50", "NA", "None", "true", "{x}", "café €", 'say "a;b", c', "two\nlines"]
 PAIRS = [(value, f"{value}!".replace("\n", " ")) for value in SPELLED]
@@ -206,7 +205,7 @@ def test_typed_and_unquoted_files(load):
     assert examples(load(typed)) >= {("hot", "cold"), ("a, b", "c, d")}
     bare = 'text\tlabel\n"Hi" she said\ta\n5" nail\tb\nc, d; e\tc\n"open\td\n'
     assert examples(load(bare, "tsv")) >= {('"Hi" she said', "a"), ('"open', "d")}
-    long = "x" * 200_000
+    long = "x" * 100_000
     assert (long, "y") in examples(load(as_csv([("input", "output"), *PAIRS, (long, "y")])))
 
 
@@ -238,11 +237,12 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(load, content, cause
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("привет", "cp1251"), ("こんにちは", "shift_jis")])
-def test_another_encoding_is_not_misread(load, word, encoding):
+def test_a_guessed_encoding_is_named_and_the_option_decides(load, word, encoding):
     content = ("input,output\n" + f"{word},a\n" * 5).encode(encoding)
-    with pytest.raises(si.TaskError, match="encoding="):
+    with pytest.warns(si.TaskWarning, match="was read as .*, which gives .*encoding="):
         load(content)
-    assert examples(load(content, encoding=encoding)) == {(word, "a")}
+    with warnings.catch_warnings(action="error"):
+        assert examples(load(content, encoding=encoding)) == {(word, "a")}
 
 
 @pytest.mark.parametrize(
@@ -265,7 +265,7 @@ def test_another_encoding_is_not_misread(load, word, encoding):
         ("input,input,output\n", "csv", "Rename all but one"),
         ("input,output,split\na,b,trian\n", "csv", "row 2: the split 'trian'"),
         ("input,output,split\na,b,test\n", "csv", "none for train"),
-        ("input,output\né,a\n".encode() + b"\xe9,b", "csv", "looks like UTF-8, but line 3"),
+        ("input,output\na,b\n" + "x" * 100_001 + ",c", "csv", "row 3 .* more than 100,000 char"),
         (b"\x89PNG\0\0\0\1", "csv", "no text"),
         ('["a", "b"]\n\n["c", ""]', "jsonl", "line 3 has an empty answer"),
         ('["a", "b"]\n["c"', "jsonl", "not valid JSON.*line 2"),
@@ -321,33 +321,49 @@ def test_a_bad_option_is_refused(given):
         si.load_task(PAIRS, **given)
 
 
-def test_inputs_from_tables_and_lines(tmp_path):
-    files = {
-        "a.csv": as_csv([("Question",), *([value] for value in SPELLED)]).encode(),
-        "b.xlsx": as_xlsx(a=ROWS),
-        "c.jsonl": "\n".join(json.dumps({"text": value}) for value in SPELLED).encode(),
-        "d.json": json.dumps(SPELLED).encode(),
-        "e.txt": "\r\n\r\n".join(SPELLED[:-1]).encode("utf-16"),
-    }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-        found = inputs.read_inputs(tmp_path / name, ReadOptions())
-        assert found == (SPELLED[:-1] if name == "e.txt" else SPELLED)
+def test_pairs_take_the_column_options(load):
+    swapped = si.load_task([(y, x) for x, y in PAIRS], name="t")
+    given = {"input_column": "2", "output_column": "1"}
+    assert load(json.dumps(PAIRS), "json", **given) == swapped
+    assert load("\n".join(map(json.dumps, PAIRS)), "jsonl", input_column="2") == swapped
+    assert (
+        si.load_task(
+            [(i, *pair) for i, pair in enumerate(PAIRS)],
+            name="t",
+            input_column="3",
+            output_column="2",
+        )
+        == swapped
+    )
+    assert si.load_task([("en", "fr"), *PAIRS], name="t", input_column="fr") == swapped
+    with pytest.raises(si.TaskError, match="no column 'fr'"):
+        si.load_task(PAIRS, input_column="fr")
 
 
-@pytest.mark.parametrize("content", [b"Question,answer\na,b\n", b'{"input": "a"}\n', b"a\n"])
-def test_a_piped_table_is_read_by_its_column(content):
-    batches = inputs.stream_inputs(io.BytesIO(content), ReadOptions())
-    assert [x for batch in batches for x in batch] == ["a"]
+def test_eval_is_the_validation_split_and_no_split_is_dropped_in_silence(load, tmp_path):
+    parts = {"train": PAIRS[:4], "eval": PAIRS[4:6], "test": PAIRS[6:]}
+    expected, head, folder = si.Task("t", *parts.values()), ("input", "output"), tmp_path / "t"
+    folder.mkdir()
+    for split, own in parts.items():
+        (folder / f"{split}.csv").write_text(as_csv([head, *own]))
+    rows = [(*head, "split"), *((*pair, split) for split, own in parts.items() for pair in own)]
+    with warnings.catch_warnings(action="error"):
+        assert load(json.dumps(parts), "json") == si.load_task(folder) == expected
+        assert load(as_csv(rows)) == expected
+        assert load(as_xlsx(**{s: [head, *own] for s, own in parts.items()}), "xlsx") == expected
+    (folder / "dev.csv").write_text(as_csv([head, PAIRS[0]]))
+    for source, left in ((parts | {"holdout": PAIRS}, "holdout"), (folder, "eval.csv")):
+        with pytest.warns(si.TaskWarning, match=f"'{left}' was left out"):
+            si.load_task(source)
+    with pytest.raises(si.TaskError, match="eval split beside its valid"):
+        load(as_csv([*rows, ("a", "b", "dev")]))
 
 
-@given(size=st.integers(4, 20), encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
-def test_a_stream_gives_the_same_lines_however_it_is_cut(size, encoding):
-    class Slow(io.BytesIO):
-        def read1(self):
-            return self.read(size)
+@pytest.mark.parametrize("name", ["case_sensitive", "header"])
+def test_a_flag_given_as_text_is_refused(name):
+    with pytest.raises(si.OptionError, match=f"{name} must be True or False"):
+        si.load_task(PAIRS, **{name: "no"})
 
-    stream = Slow("\r\n".join(SPELLED[:-1]).encode(encoding))
-    assert [x for batch in inputs.stream_inputs(stream, ReadOptions()) for x in batch] == SPELLED[
-        :-1
-    ]
+
+def test_excels_separator_line_is_obeyed(load):
+    assert load("sep=|\n" + as_csv(PAIRS, "|"), header=False) == CLEAN

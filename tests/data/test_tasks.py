@@ -124,6 +124,7 @@ def upstream(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
     monkeypatch.setattr(catalogue, "BASE_URL", f"http://127.0.0.1:{server.server_port}/")
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
     monkeypatch.setitem(catalogue.entries()["antonym"], "sha256", sums)
     yield server
     server.shutdown()
@@ -137,6 +138,18 @@ def test_a_task_is_downloaded_once_and_offline_says_what_to_set(upstream):
     upstream.server_close()
     assert si.load_task("antonym") == task
     with pytest.raises(si.TaskError, match="set SITE_INTERP_DATA"):
+        si.load_task("synonym")
+
+
+def test_a_download_is_tried_again_and_its_status_is_shown(upstream, monkeypatch):
+    refusals, serve = [503], SimpleHTTPRequestHandler.do_GET
+
+    def flaky(handler):
+        handler.send_error(refusals.pop()) if refusals else serve(handler)
+
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "do_GET", flaky)
+    assert si.load_task("antonym").train == tuple(PAIRS[:20]) and not refusals
+    with pytest.raises(si.TaskError, match="HTTP 404"):
         si.load_task("synonym")
 
 

@@ -210,6 +210,7 @@ def test_bad_placement_is_refused(model_folder, options, cause):
     ("name", "cure"),
     [
         ("gated/llama", "Accept its terms at https://huggingface.co/gated/llama.*hf auth login"),
+        ("forbidden/llama", "HTTP 403: Enable access to gated repositories"),
         ("nobody/nothing", "Check the spelling"),
         ("/no/such/folder", "no such folder"),
         ("some/t5", "no causal language model. Use a model of"),

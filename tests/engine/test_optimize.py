@@ -150,6 +150,7 @@ def test_the_model_is_left_as_it_was_found(error):
         ({"hooks": lambda p, batch: [("blocks.9.nothing", print)]}, "no hook point"),
         ({"batches": iter(TOKENS)}, "ran out after 2 of 6"),
         ({"loss": lambda model, batch: model(batch)[0, :, 0]}, "one a problem"),
+        ({"params": {"v": zeros(32), "unused": zeros(1)}}, "'unused' never got a gradient"),
         ({"lr": 0}, "lr"),
         ({"validation": []}, "no batches"),
     ],

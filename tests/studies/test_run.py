@@ -193,7 +193,7 @@ def test_a_newer_or_damaged_folder_is_refused(tmp_path, model, task):
     with pytest.raises(si.StorageError, match=r"damaged.*Delete it"):
         run.score([Trial(task)])
     (tmp_path / "run.json").write_text(
-        json.dumps({"format": "site-interp run", "format_version": 2})
+        json.dumps({"format": "site-interp run", "format_version": 3})
     )
     with pytest.raises(si.StorageError, match="Upgrade"):
         si.Run(tmp_path, model)

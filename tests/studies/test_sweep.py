@@ -146,12 +146,12 @@ def test_a_worker_is_sent_what_is_stored_and_returns_only_what_is_new(models, ta
     baselines = si.Baselines(fv_prompts=2, fv_effect_prompts=1, mtv_steps=2)
     options = OPTIONS | {"baselines": baselines}
     run, worker = si.Run(tmp_path, models[0], **options), steps.Worker(models[0], options)
-    steps.store(worker.take(None, {}).files, run)
+    assert run._ledger.source.admits(*worker.take(None, {}).model)
     made = []
     for step in steps.Unit(
         grid.grid(models[:1], [task], [si.Template()], [0]), ["fv", "mtv"]
     ).steps:
-        files = worker.take(step, steps.inputs_of(step, run)).files
+        files = worker.take(step, steps.inputs_of(step, run), run._ledger.source.key).files
         steps.store(files, run)
         made.append([kind for kind, _ in files])
         assert steps.inputs_of(step, run) is None
@@ -312,7 +312,7 @@ def dying(reply, call):
 
 
 def another_copy(reply, call):
-    return reply._replace(model_key="other") if call.args and call.args[0] else reply
+    return reply._replace(model=(("other", "other"), None)) if call.args and call.args[0] else reply
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ class Wanted:
         if not all(found):
             raise self.not_found(names, where)
         known = list(map(plain, names))
+        if not self.answers and self.options.input_column is None:
+            self._require_plain_input(names, found[0], where)
         if self.answers and self.options.header and self.options.input_column is None:
             found = self._paired(known, found) or found
             others = {name for name in known if name and name != "split"}
@@ -73,10 +75,21 @@ class Wanted:
                 f"another character parts them, give {option('delimiter')}."
             )
         cure = option("input_column") + (f" and {option('output_column')}" if self.answers else "")
+        lines = "" if self.answers else f" If each whole line is an input, give {option('lines')}."
         return TaskError(
             f"{where}: the columns {_listed(names)} lack the usual names, such as input and "
-            f"output. Give {cure}, or {option('header')} if no row names the columns."
+            f"output. Give {cure}, or {option('header')} if no row names the columns.{lines}"
         )
+
+    def _require_plain_input(self, names: Sequence[object], found: list[int], where: str) -> None:
+        """Among several columns, neither the first nor one named source is plainly the input."""
+        known = [name for name in map(plain, names) if name]
+        source = [plain(names[i]) for i in found] == ["source"] and "target" not in known
+        if len(known) > 1 and (source or not self.options.header):
+            raise TaskError(
+                f"{where} has the columns {_listed(names)}. Give {option('input_column')} for the "
+                f"one with the inputs, or {option('lines')} if each whole line is an input."
+            )
 
     @staticmethod
     def _paired(known: list[str], found: list[list[int]]) -> list[list[int]] | None:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,11 +21,15 @@ from site_interp.data.reading.tables import (
 from site_interp.errors import TaskError
 
 _START = 1_000_000  # characters from which the delimiter is found
+SEPARATOR_LINE = re.compile(r"sep=([^\n\"])$", re.MULTILINE)  # as Excel reads it
 
 
 def read_delimited(text: str, wanted: Wanted, where: str, tabs_first: bool = False) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # its default is 128 KB
-    delimiter = wanted.options.delimiter or _delimiter(text[:_START], wanted, where, tabs_first)
+    delimiter = wanted.options.delimiter
+    if stated := SEPARATOR_LINE.match(text):
+        delimiter, text = delimiter or stated[1], text[stated.end() :]
+    delimiter = delimiter or _delimiter(text[:_START], wanted, where, tabs_first)
     top = _top(text[:_START], delimiter, spaced=False)
     loose = _top(text[:_START], delimiter, spaced=True)
     number = loose[require_header(loose, wanted, where)][0]

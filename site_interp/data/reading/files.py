@@ -9,14 +9,16 @@ from site_interp.data.reading.columns import Wanted
 from site_interp.data.reading.delimited import read_delimited
 from site_interp.data.reading.json_files import read_json
 from site_interp.data.reading.options import ReadOptions
-from site_interp.data.reading.splits import split_in, to_task
+from site_interp.data.reading.splits import splits_among, to_task, warn_left_out
 from site_interp.data.reading.tables import Rows
 from site_interp.data.reading.text import decode, read_bytes
 from site_interp.data.task import Task
 from site_interp.errors import TaskError
 
+_ZIP = b"PK\x03\x04"
 _JSON = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", *_JSON)
+JSON_START = re.compile(r'\s*[\[{](\s*[\[{"]|[ \t]*\n)')
 _OTHERS = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as xlsx or CSV",
     b"PAR1": "a Parquet file. Pass pandas.read_parquet(path), or save it as CSV",
@@ -40,14 +42,19 @@ def read_table(content: bytes, path: Path, wanted: Wanted) -> list[Rows]:
     for mark, what in _OTHERS.items():
         if content.startswith(mark):
             raise TaskError(f"{where} is {what}.")
-    if content.startswith(b"PK\x03\x04"):
+    if content.startswith(_ZIP):
         from site_interp.data.reading.workbook import read_workbook  # openpyxl is slow to import
 
         return read_workbook(content, wanted, where)
     text = decode(content, wanted.options.encoding, where)
-    if suffix in _JSON or (suffix not in TABLE_SUFFIXES and re.match(r'\s*[\[{]\s*[\[{"]', text)):
+    if suffix in _JSON or (suffix not in TABLE_SUFFIXES and JSON_START.match(text)):
         return read_json(text, wanted, where)
     return [read_delimited(text, wanted, where, tabs_first=suffix in (".tsv", ".tab"))]
+
+
+def is_binary(start: bytes) -> bool:
+    """Whether it starts as a workbook does, or as a format that `read_table` refuses by name."""
+    return start.startswith((_ZIP, *_OTHERS))
 
 
 def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
@@ -55,11 +62,14 @@ def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
         listed = sorted(folder.iterdir())
     except OSError as error:
         raise TaskError(f"Cannot read {folder}: {error.strerror}.") from error
+    tables = [
+        path
+        for path in listed
+        if path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
+        and not path.name.startswith((".", "~$"))
+    ]
     files: dict[str, Path] = {}
-    for path in listed:
-        split = None if path.name.startswith((".", "~$")) else split_in(path.stem)
-        if not split or path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
-            continue
+    for path, split in splits_among({path: path.stem for path in tables}).items():
         if files.setdefault(split, path) != path:
             both = f"{files[split].name} and {path.name}"
             raise TaskError(f"The folder {folder} has two {split} files, {both}. Keep one.")
@@ -68,6 +78,8 @@ def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
             f"The folder {folder} lacks a training file. A task's folder holds files named like "
             "train.csv, valid.csv and test.csv."
         )
+    alike = [path for path in tables if path.suffix == files["train"].suffix]
+    warn_left_out([path.name for path in alike if path not in files.values()], str(folder))
     for split, path in files.items():
         yield from (
             rows._replace(split=split) for rows in read_table(read_bytes(path), path, wanted)

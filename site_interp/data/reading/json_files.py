@@ -1,5 +1,6 @@
 """JSON and JSON Lines. Numbers and booleans keep their spelling."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -26,9 +27,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=str
-)
+class JsonNumber(str):
+    """A number as the file spells it, in a column that is written out again."""
+
+
+@functools.cache
+def _decoder(number: type[str]) -> json.JSONDecoder:
+    return json.JSONDecoder(
+        object_pairs_hook=_object, parse_int=number, parse_float=number, parse_constant=str
+    )
 
 
 def read_json(text: str, wanted: Wanted, where: str) -> list[Rows]:
@@ -36,12 +43,13 @@ def read_json(text: str, wanted: Wanted, where: str) -> list[Rows]:
     if not text or text.isspace():
         raise TaskError(f"{where} is empty.")
     start = len(text) - len(text.lstrip())
-    content, end = _parse(text, start, where, 0)
+    decoder = _decoder(str if wanted.answers else JsonNumber)
+    content, end = _parse(decoder, text, start, where, 0)
     flat = isinstance(content, dict) and not any(
         isinstance(v, list | dict) for v in content.values()
     )
     if text[end:].strip() or (flat and wanted.is_header(list(content))):
-        found = [from_records(_lines(text, where), wanted, where, "line")]
+        found = [from_records(_lines(decoder, text, where), wanted, where, "line")]
     elif isinstance(content, list | dict):
         found = read_object(content, wanted, where)
     else:
@@ -51,11 +59,11 @@ def read_json(text: str, wanted: Wanted, where: str) -> list[Rows]:
     return [own._replace(rows=((n, _spelled(values)) for n, values in own.rows)) for own in found]
 
 
-def _lines(text: str, where: str) -> Iterator[tuple[int, Any]]:
+def _lines(decoder: json.JSONDecoder, text: str, where: str) -> Iterator[tuple[int, Any]]:
     require_rows(text.count("\n"), where)
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if line:
-            content, end = _parse(line, 0, where, number - 1)
+            content, end = _parse(decoder, line, 0, where, number - 1)
             if end < len(line):
                 raise TaskError(
                     f"{where} is not valid JSON: line {number} goes on after its value."
@@ -63,9 +71,11 @@ def _lines(text: str, where: str) -> Iterator[tuple[int, Any]]:
             yield number, content
 
 
-def _parse(text: str, start: int, where: str, lines_before: int) -> tuple[Any, int]:
+def _parse(
+    decoder: json.JSONDecoder, text: str, start: int, where: str, lines_before: int
+) -> tuple[Any, int]:
     try:
-        content, end = _DECODER.raw_decode(text, start)
+        content, end = decoder.raw_decode(text, start)
     except json.JSONDecodeError as error:
         place = f"line {lines_before + error.lineno}, column {error.colno}"
         raise TaskError(f"{where} is not valid JSON: {error.msg} at {place}.") from None

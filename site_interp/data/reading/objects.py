@@ -1,12 +1,12 @@
 """Python objects: lists, dicts, DataFrames and Hugging Face datasets."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from site_interp.data.reading.columns import Wanted
 from site_interp.data.reading.options import require_rows
-from site_interp.data.reading.splits import split_named
+from site_interp.data.reading.splits import split_named, splits_among, warn_left_out
 from site_interp.data.reading.tables import Rows, from_records, is_blank
 from site_interp.errors import TaskError
 
@@ -19,13 +19,13 @@ def read_object(source: Any, wanted: Wanted, where: str) -> list[Rows]:
         if not wanted.options.header:
             names = [str(i + 1) for i in range(len(names))]
         columns = [source.iloc[:, place] for place in wanted.places(names, where)]
-        return [_from_columns(list(map(_present, columns)), where)]
+        return [_from_columns(list(map(_present, columns)), wanted, where)]
     if hasattr(source, "features") and hasattr(source, "with_format"):
         return [_from_dataset(source.with_format(None), wanted, where)]
     if isinstance(source, Mapping):
         return _from_mapping(source, wanted, where)
     if not _is_collection(source):
-        raise TaskError(f"{where}: a {type(source).__name__} holds no examples.")
+        raise TaskError(f"{where}: expected a name, a path or examples, not {source!r:.60}.")
     return [from_records(enumerate(source, start=1), wanted, where, "example")]
 
 
@@ -39,7 +39,13 @@ def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list
     """Splits by name, columns by name, or one list among other details."""
     inner = {key: value for key, value in source.items() if _is_collection(value)}
     if wanted.is_header(names := list(inner)):
-        columns = [inner[names[place]] for place in wanted.places(names, where)]
+        places = wanted.places(names, where)
+        size = len(inner[names[places[0]]]) if isinstance(inner[names[places[0]]], Sized) else None
+        rest = [name for i, name in enumerate(names) if i not in places and not wanted.answers]
+        rest = [
+            name for name in rest if isinstance(inner[name], Sized) and len(inner[name]) == size
+        ]
+        columns = [inner[name] for name in (*(names[place] for place in places), *rest)]
         if all(isinstance(column, Mapping) for column in columns):  # as pandas writes JSON
             columns = [[column.get(key) for key in columns[0]] for column in columns]
         columns = [
@@ -47,8 +53,10 @@ def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list
         ]
         if len(set(map(len, columns))) > 1:
             raise TaskError(f"{where}: the columns differ in length.")
-        return [_from_columns(columns, where)]
-    if splits := {key: split_named(key) for key in inner if split_named(key)}:
+        return [_from_columns(columns, wanted, where, rest)]
+    if splits := splits_among({key: key for key in inner if split_named(key)}):
+        lists = [key for key, value in inner.items() if _holds_examples(value)]
+        warn_left_out([key for key in lists if key not in splits], where)
         return [
             rows._replace(split=split)
             for key, split in splits.items()
@@ -75,7 +83,7 @@ def _from_dataset(dataset: Any, wanted: Wanted, where: str) -> Rows:
     names = [dataset.column_names[i] for i in wanted.places(dataset.column_names, where)]
     values, features = dataset.select_columns(names).to_dict(), dataset.features
     columns = [[_label(feature, v) for v in values[n]] for n in names for feature in [features[n]]]
-    return _from_columns(columns, where)
+    return _from_columns(columns, wanted, where)
 
 
 def _label(feature: Any, value: Any) -> Any:
@@ -84,8 +92,20 @@ def _label(feature: Any, value: Any) -> Any:
     return None if value is None or value < 0 else feature.names[value]
 
 
-def _from_columns(columns: Sequence[Iterable[Any]], where: str) -> Rows:
+def _holds_examples(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_collection(value[0])
+    return not isinstance(value, Mapping)
+
+
+def _from_columns(
+    columns: Sequence[Iterable[Any]], wanted: Wanted, where: str, rest: Sequence[str] = ()
+) -> Rows:
+    """`rest` names the columns after the first, where only inputs are wanted."""
     rows = enumerate(zip(*columns, strict=True), start=1)
+    if not wanted.answers:
+        paired = ((n, [x, list(zip(rest, more, strict=True))]) for n, (x, *more) in rows)
+        return Rows(where, "row", paired)
     return Rows(where, "row", (row for row in rows if not all(map(is_blank, row[1]))))
 
 

@@ -2,15 +2,18 @@
 
 import codecs
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
-from site_interp.errors import OptionError, TaskError, TaskWarning
+from site_interp.errors import OptionError, TaskError, TaskWarning, require_flag
 
 MAX_BYTES = 500_000_000
 MAX_UNPACKED_BYTES = 2_000_000_000  # of an xlsx file
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 2_000
 MAX_DEPTH = 50
+MAX_FIELD = 100_000  # characters of one input or answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,17 @@ class ReadOptions:
     sheet: str | None = None
     """The sheet of an xlsx file."""
 
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise OptionError(
+                f"Unknown option {unknown[0]!r}. A file's options are {', '.join(known)}."
+            )
+        return cls(**given)
+
     def __post_init__(self) -> None:
+        require_flag("header", self.header)
         if self.delimiter in ("\\t", "tab"):
             vars(self)["delimiter"] = "\t"
         mark = self.delimiter
@@ -46,11 +59,8 @@ class ReadOptions:
 
 def option(name: str) -> str:
     """An option as Python and the command spell it, for messages."""
-    return (
-        "header=False (--no-header)"
-        if name == "header"
-        else f"{name}= (--{name.replace('_', '-')})"
-    )
+    flags = {"header": "header=False (--no-header)", "lines": "lines=True (--lines)"}
+    return flags.get(name, f"{name}= (--{name.replace('_', '-')})")
 
 
 def doubt(message: str) -> None:
@@ -63,4 +73,12 @@ def require_rows(count: int, where: str) -> None:
         raise TaskError(
             f"{where} has more than {MAX_ROWS:,} rows, which is the limit. A fit reads a few "
             "thousand at most, so take a sample."
+        )
+
+
+def require_field(text: str, where: str) -> None:
+    if len(text) > MAX_FIELD:
+        raise TaskError(
+            f"{where} has a value of more than {MAX_FIELD:,} characters, which is the limit. "
+            "Shorten it, or look for a missing line break or quote."
         )

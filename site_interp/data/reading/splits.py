@@ -1,27 +1,51 @@
 """From rows to a task's examples, in splits."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from site_interp.data.reading.columns import plain
-from site_interp.data.reading.options import doubt
+from site_interp.data.reading.options import MAX_FIELD, doubt, require_field
 from site_interp.data.reading.tables import Rows, is_blank
 from site_interp.data.task import Example, Task, as_text, hold_out
 from site_interp.errors import TaskError
 
 _NAMES = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
 _NAMES |= dict.fromkeys(("valid", "validation", "val", "dev"), "valid")
+_EVAL = {"eval", "evaluation"}  # the validation split, unless another has one of its names
+T = TypeVar("T")
 
 
 def split_named(name: object) -> str | None:
-    return _NAMES.get(plain(name))
+    return "valid" if plain(name) in _EVAL else _NAMES.get(plain(name))
 
 
 def split_in(title: str) -> str | None:
     """The one split that a file's or a sheet's name speaks of."""
-    found = {_NAMES[word] for word in re.findall("[a-z]+", title.lower()) if word in _NAMES}
+    words = _words(title)
+    found = {_NAMES[word] for word in words if word in _NAMES}
+    if not found and words & _EVAL:
+        return "valid"
     return found.pop() if len(found) == 1 else None
+
+
+def splits_among(titles: Mapping[T, str]) -> dict[T, str]:
+    """The split of each part whose title names one."""
+    splits = {part: split for part, title in titles.items() if (split := split_in(title))}
+    plainly = {
+        part: split for part, split in splits.items() if _words(titles[part]) & _NAMES.keys()
+    }
+    return plainly if "valid" in plainly.values() else splits
+
+
+def warn_left_out(names: Sequence[object], where: str) -> None:
+    if names:
+        listed = ", ".join(repr(str(name)) for name in names)
+        doubt(f"{where}: {listed} was left out, as it is not the train, valid or test split.")
+
+
+def _words(title: str) -> set[str]:
+    return set(re.findall("[a-z]+", title.lower()))
 
 
 def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
@@ -50,7 +74,7 @@ def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
 
 
 def _collect(part: Rows, splits: dict[str | None, list[Example]]) -> None:
-    empty = []
+    empty, spellings = [], set()
     for number, values in part.rows:
         x, y, split = values[0], values[1], part.split
         if is_blank(y):
@@ -59,12 +83,18 @@ def _collect(part: Rows, splits: dict[str | None, list[Example]]) -> None:
         if not (type(x) is type(y) is str and x.isascii() and y.isascii()):
             where = f"{part.where}, {part.unit} {number}"
             x, y = as_text("" if x is None else x, where, "input"), as_text(y, where, "output")
-        if len(values) > 2 and split is None and not (split := split_named(values[2])):
-            raise TaskError(
-                f"{part.where}, {part.unit} {number}: the split {values[2]!r:.40} is not train, "
-                "valid or test. Mend it, or rename the column if it holds no splits."
-            )
+        if len(x) + len(y) > MAX_FIELD:
+            require_field(max(x, y, key=len), f"{part.where}, {part.unit} {number}")
+        if len(values) > 2 and split is None:
+            if not (split := split_named(values[2])):
+                raise TaskError(
+                    f"{part.where}, {part.unit} {number}: the split {values[2]!r:.40} is not "
+                    "train, valid or test. Mend it, or rename the column if it holds no splits."
+                )
+            spellings.add(values[2])
         splits.setdefault(split, []).append(Example(x, y))
+    if len(splits_among({name: name for name in spellings})) < len(spellings):
+        raise TaskError(f"{part.where} has an eval split beside its valid split. Rename it.")
     if len(empty) == 1:
         raise TaskError(f"{part.where}, {part.unit} {empty[0]} has an empty answer.")
     if empty:

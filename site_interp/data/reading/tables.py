@@ -13,7 +13,11 @@ Numbered = tuple[int, Sequence[Any]]
 
 
 class Rows(NamedTuple):
-    """Each row's number, and its input, answer and split as far as they are wanted and there."""
+    """Each row's number, and its input, its answer and, if it has one, its split.
+
+    Where only inputs are wanted, a row holds its input and then its other columns, as a list of
+    (name, value) pairs.
+    """
 
     where: str
     unit: str
@@ -53,17 +57,24 @@ def from_grid(
 
     def rows() -> Iterator[Numbered]:
         lengths: dict[int, int] = {}  # each number of cells, with the first row that has it
+        last = top[start][0] if wanted.options.header else top[0][0]
         for number, cells in itertools.chain(below, grid):
             if spell is None and len(cells) > width and "".join(cells[width:]).strip():
+                lines = "" if wanted.answers else f", or give {option('lines')} for whole lines"
                 raise TaskError(
                     f"{where}, row {number}, has {len(cells)} values for {width} columns. Put text "
-                    "that holds the delimiter in double quotes."
+                    f"that holds the delimiter in double quotes{lines}."
                 )
             values = [cells[i] if i < len(cells) else "" for i in places]
             values = list(map(spell, values)) if spell else values
             if values == heading:
                 doubt(f"{where}, row {number}, repeats the header, and was kept as an example.")
             lengths.setdefault(len(cells), number)
+            if not wanted.answers:
+                if width == 1:  # where an empty row is a blank input
+                    yield from ((blank, ["", []]) for blank in range(last + 1, number))
+                last, texts = number, [*map(str, cells), *[""] * (width - len(cells))]
+                values.append(other_columns([*names, *[""] * (len(cells) - width)], texts, places))
             yield number, values
         if spell is None and len(lengths) > 1:
             length = next(length for length in reversed(lengths) if length != width)
@@ -90,9 +101,16 @@ def header_place(top: Sequence[Numbered], wanted: Wanted) -> int | None:
 
 
 def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str, unit: str) -> Rows:
-    """From dicts or (input, output) pairs, or from texts where only inputs are wanted."""
+    """From dicts or (input, output) pairs, or from texts where only inputs are wanted.
+
+    The values of a list are the columns 1, 2 and so on, for options that name a column.
+    """
     layouts: dict[tuple[Any, ...], list[Any]] = {}
     first: list[str] = []
+    options = wanted.options
+    by_column = any(
+        n is not None for n in (options.input_column, options.output_column, options.split_column)
+    )
 
     def keys_of(record: Mapping[Any, Any], number: int) -> list[Any]:
         """The first record decides the columns, and the others must have them too."""
@@ -110,28 +128,60 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
         return keys
 
     def rows() -> Iterator[Numbered]:
+        header: Sequence[Any] | None = None
         for count, (number, record) in enumerate(records, start=1):
             require_rows(count, where)
+            if isinstance(record, tuple | list) and by_column:
+                if count == 1 and options.header and _names_columns(record, wanted):
+                    header = record
+                    continue
+                names = header or [str(i + 1) for i in range(len(record))]
+                record = dict(zip(names, record, strict=False))
             if isinstance(record, dict | Mapping):
-                if not all(map(is_blank, record.values())):
-                    if (names := tuple(record)) not in layouts:
-                        layouts[names] = keys_of(record, number)
-                    yield number, [record[key] for key in layouts[names]]
+                if wanted.answers and all(map(is_blank, record.values())):
+                    continue
+                if (names := tuple(record)) not in layouts:
+                    layouts[names] = keys_of(record, number)
+                values = [record[key] for key in layouts[names]]
+                if not wanted.answers:
+                    values.append(
+                        [item for item in record.items() if item[0] not in layouts[names]]
+                    )
+                yield number, values
             elif isinstance(record, tuple | list) and len(record) == 2:
-                if count == 1 and wanted.options.header and wanted.is_header(record):
+                if count == 1 and options.header and wanted.is_header(record):
                     doubt(
                         f"{where}, {unit} {number} looks like a header, and was kept as an example."
                     )
-                if not all(map(is_blank, record)):
+                if not wanted.answers:
+                    yield number, [record[0], [("2", record[1])]]
+                elif not all(map(is_blank, record)):
                     yield number, record
-            elif isinstance(record, str) and not wanted.answers:
-                yield number, [record]
+            elif not wanted.answers:
+                yield number, [record, []]
             else:
                 raise TaskError(
                     f"{where}, {unit} {number} is not an (input, output) pair: {record!r:.60}."
                 )
 
     return Rows(where, unit, rows())
+
+
+def _names_columns(record: Sequence[Any], wanted: Wanted) -> bool:
+    """Whether the columns that were asked for are names in this record, and not positions."""
+    given = (wanted.options.input_column, wanted.options.output_column)
+    return wanted.is_header(record) and not any(str(name).isdecimal() for name in given)
+
+
+def other_columns(
+    names: Sequence[Any], values: Sequence[Any], taken: Sequence[int]
+) -> list[tuple[str, Any]]:
+    """A row's other values by name. An empty cell under no name is only padding."""
+    return [
+        (str(name).strip() or str(place + 1), value)
+        for place, (name, value) in enumerate(zip(names, values, strict=True))
+        if place not in taken and (plain(name) or not is_blank(value))
+    ]
 
 
 def is_blank(value: object) -> bool:

@@ -1,7 +1,7 @@
 """From a file's bytes to its text."""
 
 import json
-import re
+import math
 from pathlib import Path
 
 import charset_normalizer
@@ -29,7 +29,7 @@ def read_bytes(path: Path) -> bytes:
 
 def decode(content: bytes, encoding: str | None, where: str) -> str:
     """Without a byte-order mark, and with every kind of line end as `\\n`."""
-    name = encoding or json.detect_encoding(content)  # by the mark, or by where the zero bytes are
+    name = encoding or json.detect_encoding(content)  # UTF-8, unless it starts as UTF-16 does
     try:
         text = content.decode(name)
     except UnicodeError as error:
@@ -37,7 +37,7 @@ def decode(content: bytes, encoding: str | None, where: str) -> str:
             raise TaskError(
                 f"{where} is not {name} text ({error}). Check {option('encoding')}."
             ) from None
-        text = _windows(content, where)
+        text = _guessed(content, where)
     if "\0" in text:
         raise TaskError(
             f"{where} holds zero bytes, so it is no text. Save it as CSV, TSV, JSON, JSON Lines "
@@ -46,27 +46,14 @@ def decode(content: bytes, encoding: str | None, where: str) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _windows(content: bytes, where: str) -> str:
-    """Any bytes read as some Windows-1252 text, so it is believed only if it looks Western."""
-    if b"\0" in content:
-        return "\0"
-    sample = b"\n".join([line for line in content[: 10**7].split() if not line.isascii()][:500])
-    text = content.decode("cp1252", "replace")
-    if re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]", sample):
-        number = content.decode("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
-        raise TaskError(
-            f"{where} looks like UTF-8, but line {number} is damaged or in another encoding. Mend "
-            f"that line, or give {option('encoding')}."
-        )
-    if "\ufffd" in text or re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", sample):
-        guess = charset_normalizer.from_bytes(sample).best()
-        raise TaskError(
-            f"{where} is not UTF-8, UTF-16 or Western Windows-1252 text. Save it as UTF-8, or give "
-            f"{option('encoding')}{f'; it may be {guess.encoding}' if guess else ''}."
-        )
-    word = sample.partition(b"\n")[0][:40].decode("cp1252")
+def _guessed(content: bytes, where: str) -> str:
+    """Windows-1252 goes first, since short Western text fits a dozen encodings equally well."""
+    words = [word for word in content.split() if not word.isascii()][:500]
+    fitting = charset_normalizer.from_bytes(b" ".join(words), threshold=math.inf)
+    western = any("cp1252" in match.could_be_from_charset for match in fitting)
+    name = "cp1252" if western or not fitting else fitting[0].encoding
     doubt(
-        f"{where} is not UTF-8, and was read as Windows-1252, which gives {word!r}. If that is "
-        f"wrong, give {option('encoding')}."
+        f"{where} is not UTF-8, and was read as {'Windows-1252' if western else name}, which gives "
+        f"{words[0][:40].decode(name, 'replace')!r}. If that is wrong, give {option('encoding')}."
     )
-    return text
+    return decode(content, name, where)

@@ -21,7 +21,7 @@ from site_interp.data.reading.options import (
     option,
     require_rows,
 )
-from site_interp.data.reading.splits import split_in
+from site_interp.data.reading.splits import split_in, splits_among
 from site_interp.data.reading.tables import TOP, Numbered, Rows, from_grid, header_place
 from site_interp.errors import SiteError, TaskError
 
@@ -31,13 +31,16 @@ _UNCOMPUTED = re.compile(rb'<c r="\w+"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v
 
 
 class _Cell:
-    """Not text, and so spelled only if its column is wanted."""
+    """Not text. Its spelling must be certain only if it is an input or an answer."""
 
     def __init__(self, cell: Any) -> None:
         self.cell = cell
 
     def __str__(self) -> str:
-        return str(self.cell.value)
+        try:
+            return _spell(self, "")
+        except TaskError:
+            return str(self.cell.value).removesuffix(" 00:00:00")
 
 
 def read_workbook(content: bytes, wanted: Wanted, where: str) -> list[Rows]:
@@ -73,7 +76,8 @@ def _chosen(sheets: list[Any], wanted: Wanted, where: str) -> list[Any]:
     if wanted.answers and any(split_in(sheet.title) for sheet in fitting):
         fitting = [sheet for sheet in filled if sheet in fitting or split_in(sheet.title)]
     fitting = [sheet for sheet in fitting if sheet.sheet_state == "visible"] or fitting
-    if len(fitting) == 1 or (wanted.answers and all(split_in(sheet.title) for sheet in fitting)):
+    splits = splits_among({sheet: sheet.title for sheet in fitting})
+    if len(fitting) == 1 or (wanted.answers and len(splits) == len(fitting)):
         return fitting
     raise TaskError(f"{where} has the sheets {titles}. Give {option('sheet')}.")
 
@@ -88,7 +92,7 @@ def _grid(sheet: Any, where: str) -> Iterator[Numbered]:
                     f"{where}, row {number}, is past the limit of {MAX_COLUMNS:,} columns."
                 )
             cells = [_content(cell) for cell in row]
-            if any(str(cell).strip() for cell in cells):
+            if any(isinstance(cell, _Cell) or cell.strip() for cell in cells):
                 yield number, cells
 
 

@@ -118,9 +118,10 @@ class Dispatcher:
             unit.ran_out_of_memory(error)
 
     def _send(self, actor: Any, step: Step | None, given: Files, run: Run) -> Slot:
-        yield (call := actor.take.remote(step, given))
-        reply, source = self._cluster.ray.get(call), run._ledger.source
-        if reply.model_key and source.adopt(reply.model_key) != reply.model_key:
+        source = run._ledger.source
+        yield (call := actor.take.remote(step, given, source.known_key()))
+        reply = self._cluster.ray.get(call)
+        if reply.model and not source.admits(*reply.model):
             raise ModelError(
                 f"A worker's copy of {source.name} differs from another's, or from the one behind "
                 "this folder's results. See that all nodes hold the same. If the model was changed "

@@ -18,7 +18,8 @@ from site_interp.data.recipe import Method
 from site_interp.errors import OutOfMemoryError, SiteError
 from site_interp.files import write_atomically
 from site_interp.studies.comparisons import main_trials
-from site_interp.studies.folder import Folder
+from site_interp.studies.fingerprints import Fingerprint, file_stamp
+from site_interp.studies.folder import Folder, sealed
 from site_interp.studies.requests import Fit
 from site_interp.studies.run import Run
 from site_interp.studies.sweeps.grid import Cell
@@ -81,8 +82,19 @@ def inputs_of(step: Step, run: Run) -> Files | None:
     try:
         step.take(dry)
     except _Unfinished:
-        return {name: path.read_bytes() for name, path in survey.asked.items() if path.exists()}
+        return {
+            name: _content(survey, *name) for name, path in [*survey.asked.items()] if path.exists()
+        }
     return None
+
+
+def _content(folder: Folder, kind: str, key: str) -> bytes:
+    path = folder.path(kind, key)
+    return (
+        sealed(kind, key, folder.read(kind, key) or {})
+        if path.suffix == ".json"
+        else path.read_bytes()
+    )
 
 
 def store(files: Files, run: Run) -> None:
@@ -92,8 +104,8 @@ def store(files: Files, run: Run) -> None:
 
 class Reply(NamedTuple):
     files: Files
-    model_key: str | None
-    """None if the model did not load."""
+    model: tuple[Fingerprint, str | None] | None
+    """Its fingerprint and the stamp of its files, in reply to the call that loads it."""
     warnings: list[Warning]
     error: SiteError | None
 
@@ -106,23 +118,27 @@ class Worker:
         self._options: dict[str, Any] = options | {"progress": False}
         self._run: Run | None = None
 
-    def take(self, step: Step | None, given: Files) -> Reply:
+    def take(self, step: Step | None, given: Files, key: str = "") -> Reply:
         """Without a step, it only loads the model."""
-        key = error = None
+        model = error = None
         with warnings.catch_warnings(record=True) as caught:
             try:
                 run = self._run = self._run or Run(self._scratch, self._model, **self._options)
-                key = run._ledger.source.key  # which loads the model, since no note is kept here
                 store(given, run)
                 if step:
+                    run._ledger.source.use_key(key)
                     step.take(run)
+                else:
+                    model = Fingerprint.of(run._ledger.source.bridge), file_stamp(self._model)
             except SiteError as fault:
                 error = fault
         found = {(path.parent.name, path.stem): path for path in self._scratch.glob("*/*.*")}
-        new = {name: path.read_bytes() for name, path in found.items() if name not in given}
+        new = {
+            name: path.read_bytes() for name, path in found.items() if name not in given and step
+        }
         shutil.rmtree(self._scratch, ignore_errors=True)
         said = [own.message for own in caught if isinstance(own.message, UserWarning)]
-        return Reply(new, key, list(said), error)
+        return Reply(new, model, list(said), error)
 
 
 class _Unfinished(Exception):

@@ -7,11 +7,12 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download
 
 from site_interp.errors import OptionError, StorageError
-from site_interp.files import PathLike, to_path
+from site_interp.files import PathLike, require_path, to_path
 
 
 def located(path: PathLike, filename: str | None, revision: str | None) -> Path:
     """A file, a file in a folder, or the local copy of a file in a repository."""
+    require_path("An injection's file or repository", path)
     if filename is None or to_path(path).is_dir():
         if revision is not None:
             raise OptionError("revision is for a Hugging Face repository and a file name.")
@@ -40,7 +41,13 @@ def advice(repository: str, error: BaseException) -> str | None:
         "reached or refuses it. Check the name, the network and HF_HUB_OFFLINE, or give a folder.",
     }
     causes = list(_chain(error))
-    return next((cure for k, cure in cures.items() if any(isinstance(c, k) for c in causes)), None)
+    cure = next((cure for k, cure in cures.items() if any(isinstance(c, k) for c in causes)), None)
+    refusal = next((c for c in causes if isinstance(c, errors.HfHubHTTPError)), None)
+    if refusal is None or refusal.response.status_code in (401, 404):
+        return cure
+    said = " ".join((refusal.server_message or first_line(refusal)).split())
+    answer = f"Hugging Face answers HTTP {refusal.response.status_code}: {said}"
+    return f"{cure} {answer}" if isinstance(refusal, errors.GatedRepoError) else answer
 
 
 def first_line(error: BaseException) -> str:

@@ -1,0 +1,140 @@
+"""Finding each row's last real token in a forward pass, however its batch is padded.
+
+A hook sees only activations. So a bridge gets a watcher, which reads the inputs of each pass, and
+its hook points get a reference to that watcher.
+"""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from site_interp.errors import OptionError
+
+Ends = Int[Tensor, " batch"]
+_WATCHER = "_site_interp_watcher"
+
+
+@dataclass(frozen=True)
+class PassInputs:
+    """What a transformers model was called with."""
+
+    arguments: Mapping[str, Any]
+    tokens: Tensor
+    """Their ids, or their embeddings."""
+    past: int
+    """The number of tokens in the cache."""
+
+    @classmethod
+    def of(cls, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "PassInputs | None":
+        """None if there are no tokens, which the model itself will complain of."""
+        given = dict(zip(_parameters(type(module).forward), args, strict=False)) | kwargs
+        tokens = first_tensor(given.get("input_ids"), given.get("inputs_embeds"))
+        if tokens is None or tokens.ndim < 2:
+            return None
+        cache = given.get("past_key_values")
+        return cls(given, tokens, 0 if cache is None else int(cache.get_seq_length()))
+
+    def ends(self, special: Any) -> Ends:
+        """Counted from the start of the cache. `special` has a pad_token_id and an eos_token_id."""
+        mask, (batch, length) = self.arguments.get("attention_mask"), self.tokens.shape[:2]
+        positions = self.arguments.get("position_ids")
+        if positions is not None and getattr(mask, "ndim", 0) != 2:
+            steps = positions.diff(dim=-1)
+            if ((steps[..., :-1] < 0) & (steps[..., 1:] > 0)).any() or (
+                mask is None and (steps < 0).any()
+            ):
+                raise OptionError(
+                    "This pass packs several sequences into one row, so it has no one last token. "
+                    "Give each sequence a row of its own."
+                )
+        if mask is None and not self.past and self.tokens.ndim == 2:
+            mask = _unpadded(self.tokens, special)
+        return last_tokens(mask, batch, self.past + length)
+
+
+def last_tokens(mask: Any, batch: int, length: int) -> Ends:
+    """From any attention mask that transformers takes, or from none."""
+    if isinstance(mask, Mapping):
+        mask = mask.get("full_attention", next(iter(mask.values())))
+    if not isinstance(mask, Tensor):
+        return torch.full((batch,), length - 1)
+    if mask.ndim == 4:  # the keys that each row's last place may attend to
+        mask = mask[:, 0, -1] == 0 if mask.is_floating_point() else mask[:, 0, -1]
+    return mask.long().cumsum(1).argmax(1).cpu().expand(batch)
+
+
+def first_tensor(*values: Any) -> Tensor | None:
+    return next((value for value in values if isinstance(value, Tensor)), None)
+
+
+def _unpadded(tokens: Int[Tensor, "batch pos"], special: Any) -> Tensor | None:
+    """Where the pad token also ends texts, a batch's longest row shows which of the two it is."""
+    pad, ends = getattr(special, "pad_token_id", None), getattr(special, "eos_token_id", None)
+    if pad is None:
+        return None
+    if pad in (ends if isinstance(ends, list) else [ends]) and (tokens[:, -1] == pad).all():
+        if (tokens[:, -2:-1] != pad).all() or len(tokens) == 1:
+            return None
+        raise OptionError(
+            "Every row ends in the token that both pads and ends a text, so where the prompts end "
+            "is unclear. Pass an attention_mask."
+        )
+    return tokens != pad
+
+
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+class _Watcher:
+    """Holds the inputs of the pass that each thread is in."""
+
+    def __init__(self, bridge: Any) -> None:
+        self.bridge = bridge
+        self.passes: dict[int, PassInputs | None] = {}
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.passes[threading.get_ident()] = PassInputs.of(module, args, kwargs)
+
+    def leave(self, *_: Any) -> None:
+        self.passes.pop(threading.get_ident(), None)
+
+
+def watch_padding(bridge: Any) -> None:
+    """Let hooks on this bridge find the rows' last tokens. It changes no result of the model's."""
+    module = bridge.original_model
+    if _WATCHER not in vars(module):
+        watcher = _Watcher(bridge)
+        module.register_forward_pre_hook(watcher.enter, with_kwargs=True)
+        module.register_forward_hook(watcher.leave, always_call=True)
+        for owner in (module, *bridge.hook_dict.values()):
+            vars(owner)[_WATCHER] = watcher
+
+
+def last_positions(hook: Any, batch: int, length: int) -> Ends | int:
+    """Each row's last real token, in the pass that has reached the hook point `hook`."""
+    watcher = getattr(getattr(hook, "_target", hook), _WATCHER, None)
+    if watcher is None and hook is not None and batch > 1 and length > 1:
+        warnings.warn(
+            "These hooks cannot see this bridge's padding, and use the last position. Give them "
+            "positions= (-1 for the last), or load the model with site_interp.load_model.",
+            stacklevel=2,
+        )
+    current = watcher and watcher.passes.get(threading.get_ident())
+    if watcher is None or not current or length == 1:
+        return -1
+    if getattr(current.arguments.get("past_key_values"), "packs_prompts", False):
+        raise OptionError(
+            "Hooks for a prompt's last token were left on the model, but this job packs several "
+            "prompts into each row. Take them off, and pass the injection as an argument."
+        )
+    return (current.ends(watcher.bridge.tokenizer) - current.past).clamp(min=0)
