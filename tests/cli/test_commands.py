@@ -1,6 +1,5 @@
 import json
 import re
-import runpy
 import subprocess
 import sys
 import zipfile
@@ -146,52 +145,6 @@ def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
     assert main(["study", *quick, *options, "--tasks", *tasks]) == 3
     assert capsys.readouterr().err.splitlines()[-1].startswith("failed: long: ")
     assert "| failed |" in Path("results/main_results.md").read_text()
-
-
-SCRIPTS = {
-    "ablations": "ablation_template.tex",
-    "alpha_distribution": "alpha_sorted.csv",
-    "compare_tasks": "task_overlap.csv",
-    "content_controls": "content_controls.tex",
-    "faithfulness": "faithfulness_area.md",
-    "mmlu_pro": "mmlu_pro_exact.tex",
-    "runtime": "runtime.md",
-    "sparse_heads": "short_lists.csv",
-    "stability": "null_alpha.csv",
-    "cross_task": "cross_task_clustered_relative.csv",
-    "hard_injection": "hard_complement.md",
-    "main_results": "models.csv",
-    "task_agnostic": "task_agnostic_alpha.csv",
-    "training_dynamics": "training_dynamics.csv",
-}
-
-
-@pytest.mark.parametrize("script", sorted(path.stem for path in (ROOT / "analyses").glob("*.py")))
-def test_each_analysis_runs(script, quick, monkeypatch, tmp_path):
-    args = [
-        *quick,
-        "--limit=2",
-        "--shared-steps=2",
-        "--formats",
-        "--tasks",
-        "demo-past",
-        "demo-ing",
-    ]
-    if script == "main_results":
-        args += ["--compare", str(tiny.save_model(tmp_path / "second", "gpt2"))]
-    if script in ("main_results", "faithfulness"):
-        args += ["--method", "fv", "mtv", *BASELINES]
-    if script == "runtime":
-        args = args[:-1] + BASELINES
-    if script == "ablations":
-        args += ["--shots", "1", "--prompts", "1", "--templates", "2"]
-    if "HeadOptions" in (ROOT / "analyses" / f"{script}.py").read_text():
-        args += SEARCH
-    monkeypatch.setattr(sys, "argv", [script, *args])
-    with pytest.raises(SystemExit) as stop:
-        runpy.run_path(str(ROOT / "analyses" / f"{script}.py"), run_name="__main__")
-    assert stop.value.code == 0
-    assert len(Path("results", SCRIPTS[script]).read_text().splitlines()) > 2
 
 
 def test_the_demo_runs_from_a_wheel_alone(quick, tmp_path):

@@ -1,0 +1,119 @@
+"""The two promises: released programs keep working, and released files open whole."""
+
+import io
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import site_interp as si
+from tests import released
+from tests.released import STORED
+
+NAMES, FLAGS, RESULTS, ANALYSES = (
+    json.loads((STORED / f"{name}-1.json").read_text())
+    for name in ("names", "flags", "results", "analyses")
+)
+TIMINGS = ["seconds", "setup", "per_prompt", "peak_bytes", "stored_bytes", "break_even", "device"]
+
+
+def test_every_released_name_takes_the_released_arguments():
+    now = released.names()
+    assert not NAMES.keys() - now.keys()
+    for name, before in NAMES.items():
+        positional = [own for own in before if own[1].startswith("POSITIONAL")]
+        assert now[name][: len(positional)] == positional, name
+        assert [own for own in before if own not in now[name]] == [], name
+        added = [own for own in now[name] if own not in before and not own[1].startswith("VAR")]
+        assert all(default is not None for *_, default in added), name
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_every_released_flag_is_taken(command):
+    assert set(FLAGS[command]) <= set(released.flags(command))
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    """The scripts share one run folder, as they do for a user."""
+    return tmp_path_factory.mktemp("analyses")
+
+
+@pytest.mark.parametrize("script", ANALYSES)
+def test_each_analysis_writes_the_released_numbers(script, workplace, monkeypatch):
+    monkeypatch.chdir(workplace)
+    written = released.numbers(script)
+    for name, text in ANALYSES[script].items():
+        expected, found = (pd.read_csv(io.StringIO(own)) for own in (text, written[name]))
+        expected = expected.drop(columns=TIMINGS, errors="ignore")
+        pd.testing.assert_frame_equal(found[expected.columns], expected, atol=2e-3, obj=name)
+
+
+@pytest.mark.parametrize("method", ["fv", "mtv"])
+def test_a_released_baseline_file_gives_the_released_answers(method, tmp_path):
+    stored, model = (
+        si.Injection.load(STORED / f"{method}-1.safetensors"),
+        si.load_model(STORED / "letters"),
+    )
+    stored.save(tmp_path / "again")
+    inputs = [x for x, _ in released.letter_tasks()[0].test]
+    for own in (stored, si.Injection.load(tmp_path / "again")):
+        assert (own.method, own.recipe["task"], own.scope) == (method, "s", "from_last_prompt")
+        assert isinstance(own, si.FunctionVector) == (method == "fv")
+        assert si.generate(model, inputs, own, max_new_tokens=4) == RESULTS["answers"][method]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(STORED / "run-1-full", Path("run"))
+
+
+def results(folder):
+    kinds = ("embeddings", "fits", "evaluations", "measures", "failures")
+    return {p: p.stat().st_mtime_ns for kind in kinds for p in (folder / kind).iterdir()}
+
+
+def assert_resumes(folder, model="letters"):
+    before, run = results(folder), released.open_run(folder, model)
+    scores, fits, (losses, gradients), _ = released.ask_everything(run)
+    assert scores["accuracy"].fillna(-1).tolist() == RESULTS["accuracy"]
+    assert (losses.shape, gradients.shape, list(run.failures)) == ((2, 3), (2, 2, 8), ["long"])
+    assert torch.equal(fits["mtv"].alpha, si.Injection.load(STORED / "mtv-1.safetensors").alpha)
+    assert results(folder) == before
+    return run
+
+
+def test_a_released_folder_opens_whole_without_its_model(folder):
+    assert_resumes(folder)
+    assert_resumes(folder)  # now in the newest format
+
+
+@pytest.mark.parametrize("given", ["name", "bridge"])
+def test_a_released_folder_resumes_on_a_copy_of_its_model_with_a_warning(folder, given):
+    shutil.copytree(STORED / "letters", "letters", copy_function=shutil.copy)
+    model = "letters" if given == "name" else si.load_model("letters")
+    with pytest.warns(UserWarning, match="An earlier release began"):
+        run = assert_resumes(folder, model)
+    assert run.score([si.studies.Trial(released.letter_tasks()[1])])["n"][0] == 8
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_once_a_released_folder_has_seen_its_model_an_edit_is_told_from_a_copy(folder, edited):
+    shutil.copytree(STORED / "letters", "letters")
+    for file in Path("letters").iterdir():
+        os.utime(file, ns=(0, 0))  # the times that the folder's note was made with
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        warnings.simplefilter("ignore", si.TaskWarning)
+        assert_resumes(folder)
+        Path("letters/config.json").touch()
+        if edited:
+            Path("letters/chat_template.jinja").write_text("{{ messages }}")
+        count = len(list(folder.glob("fits/*")))
+        released.open_run().injections(released.letter_tasks()[:1])
+    assert len(list(folder.glob("fits/*"))) == count + edited
