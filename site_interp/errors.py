@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+MEMORY_ADVICE = "Try dtype bfloat16, quantization nf4, or a device_map with a lower max_memory."
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
 
 

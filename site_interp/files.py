@@ -73,7 +73,7 @@ def same_file(first: PathLike, second: PathLike) -> bool:
         return False
 
 
-def inert(value: object) -> object:
+def spreadsheet_safe(value: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading `'`."""
     risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if risky else value

@@ -10,7 +10,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import site_interp as si
-from site_interp.engine.loading import to_bridge
+from site_interp.models.loading import to_bridge
 from tests.reference import Reference
 
 DEVICE = os.environ.get("SITE_INTERP_TEST_DEVICE", "cpu")

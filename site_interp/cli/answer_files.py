@@ -8,7 +8,7 @@ from typing import Any
 
 from site_interp.data.reading.inputs import Input
 from site_interp.data.reading.json_files import JsonNumber
-from site_interp.files import inert
+from site_interp.files import spreadsheet_safe
 
 
 def other_names(inputs: Iterable[Input]) -> list[str]:
@@ -30,7 +30,9 @@ def written(batch: Iterable[tuple[Input, str]], form: str, others: Sequence[str]
 
 def _csv(rows: Iterable[Sequence[str]], quoting: Any) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n", quoting=quoting).writerows(map(inert, r) for r in rows)
+    csv.writer(text, lineterminator="\n", quoting=quoting).writerows(
+        map(spreadsheet_safe, r) for r in rows
+    )
     return text.getvalue()
 
 

@@ -15,14 +15,14 @@ import site_interp as si
 from site_interp.cli.answer_files import heading, other_names, written
 from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, TaskOptions, unescaped
 from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
-from site_interp.data.reading.options import ReadOptions
-from site_interp.data.recipe import MAX_NEW_TOKENS
 from site_interp.data.templates import to_template
 from site_interp.errors import OptionError, StorageError, require_count
 from site_interp.files import require_writable_file, same_file, to_path
+from site_interp.settings.reading import ReadOptions
+from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 if TYPE_CHECKING:
-    from site_interp.interventions.injection import Injection
+    from site_interp.edits.injection import Injection
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.options import FitOptions, PromptOptions
-from site_interp.data.recipe import Baselines, Method, Recipe, split_options
 from site_interp.errors import FitError, OptionError, StorageError
 from site_interp.files import require_writable, require_writable_file, to_path
+from site_interp.settings.recipe import Baselines, Method, Recipe, split_options
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Check(PromptOptions):
     def execute(self) -> int:
         tasks, template = si.load_tasks(self.tasks, **self.read_options()), self.full_template()
         options = {"template": template, "seed": self.seed, **vars(self.recipe)}
-        from site_interp.engine.loading import load_vocabulary
+        from site_interp.models.loading import load_vocabulary
 
         vocabulary = load_vocabulary(self.model)
         checks = [si.check(vocabulary, task, **options) for task in tasks]
@@ -64,9 +64,9 @@ class Fit(FitOptions):
             for task in tasks
         ]
         from site_interp.engine.checking import check_before_fit
-        from site_interp.engine.loading import load_shape
-        from site_interp.methods.choice import fit_by
+        from site_interp.methods.fitting import fit_by
         from site_interp.methods.site import lockstep_groups
+        from site_interp.models.loading import load_shape
 
         self.baselines.check_shape(*load_shape(self.model)[:2])
         check_before_fit(self.model, tasks, template, self.seed, self.recipe)

@@ -9,7 +9,7 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.options import RunOptions, exit_status
-from site_interp.data.head_search import HeadSearch
+from site_interp.settings.head_search import HeadSearch
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,7 @@ from typing import Any
 from tyro.conf import Positional
 
 import site_interp as si
-from site_interp.data.recipe import METHOD_NAMES
+from site_interp.settings.recipe import METHOD_NAMES
 
 _CAUTION = (
     "The record is what the file's maker wrote, and the checksum finds only damage. An injection\n"
@@ -27,8 +27,8 @@ class Inspect:
     """Its branch, tag or commit."""
 
     def execute(self) -> int:
+        from site_interp.edits.tensor_file import stored_version
         from site_interp.hub import located
-        from site_interp.interventions.tensor_file import stored_version
 
         name = self.file if self.repository else None
         path = located(self.repository or self.file, name, self.revision)

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
-from site_interp.data.head_search import HeadSearch
-from site_interp.data.reading.options import ReadOptions
-from site_interp.data.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Baselines, Method, Recipe
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_writable, require_writable_file, same_file, to_path
+from site_interp.settings.head_search import HeadSearch
+from site_interp.settings.reading import ReadOptions
+from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Baselines, Method, Recipe
 
 if TYPE_CHECKING:
-    from site_interp.studies.run import Run
+    from site_interp.runs.run import Run
     from site_interp.viz import Section
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Literal
 import site_interp as si
 from site_interp.cli.leftovers import earlier_files, replace_earlier_files
 from site_interp.cli.options import CompareOptions, HeadOptions
-from site_interp.data.recipe import Recipe
 from site_interp.data.task import Task
 from site_interp.files import to_path
+from site_interp.settings.recipe import Recipe
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from site_interp.studies.run import Run
+    from site_interp.runs.run import Run
     from site_interp.viz import Section
 
 

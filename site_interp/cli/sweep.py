@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import site_interp as si
 from site_interp.cli.options import StudyOptions, exit_status
-from site_interp.data.cluster import Workers
 from site_interp.errors import OptionError
+from site_interp.settings.workers import Workers
 
 
 @dataclass(frozen=True, kw_only=True)

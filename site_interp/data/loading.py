@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from site_interp.data import builtin, catalogue, mmlu_pro
-from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.columns import ColumnFinder
 from site_interp.data.reading.files import read_task
 from site_interp.data.reading.objects import read_object
-from site_interp.data.reading.options import ReadOptions
 from site_interp.data.reading.splits import to_task
 from site_interp.data.task import Task, by_name
 from site_interp.errors import TaskError, require_flag
 from site_interp.files import PathLike
+from site_interp.settings.reading import ReadOptions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +53,7 @@ def load_task(
     elif isinstance(source, str | os.PathLike):
         task = read_task(_existing(source), name, options)
     else:
-        task = to_task(read_object(source, Wanted(options), name or "task"), name or "task")
+        task = to_task(read_object(source, ColumnFinder(options), name or "task"), name or "task")
     changes: dict[str, Any] = {"name": name, "case_sensitive": case_sensitive}
     changes = {
         key: value for key, value in changes.items() if value not in (None, getattr(task, key))

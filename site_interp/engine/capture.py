@@ -10,18 +10,18 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import TOKEN_BUDGET
 from site_interp.data.templates import Template
+from site_interp.edits.architecture import head_shape
+from site_interp.edits.hooks import Z, z_name
 from site_interp.engine.cache import StopPass
 from site_interp.engine.memory import within_memory
-from site_interp.engine.state import hooked, require_bridge
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter, Tokens
+from site_interp.engine.running import running
 from site_interp.engine.tree import Pass, PrefixTree, batches
 from site_interp.errors import OptionError
-from site_interp.interventions.architecture import head_shape
-from site_interp.interventions.hooks import Z, z_name
+from site_interp.models.borrowing import hooked, require_bridge
+from site_interp.models.tokens import Prompter, Tokens
 from site_interp.progress import progress_bar
+from site_interp.settings.recipe import TOKEN_BUDGET
 
 Heads = Float[Tensor, "prompt layer head d_head"]
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from site_interp import display
-from site_interp.data.recipe import MAX_NEW_TOKENS, Recipe, to_recipe
 from site_interp.data.sampling import embedding_examples
 from site_interp.data.scoring import Scorer
 from site_interp.data.task import SPLITS, Task, require_task
 from site_interp.data.templates import Template, TemplateLike, to_template
-from site_interp.engine.loading import load_vocabulary
-from site_interp.engine.tokens import Prompter, vocabulary_of
+from site_interp.edits.architecture import head_shape
 from site_interp.errors import ContextError, TaskError, TaskWarning, require_count
-from site_interp.interventions.architecture import head_shape
+from site_interp.models.loading import load_vocabulary
+from site_interp.models.tokens import Prompter, vocabulary_of
+from site_interp.settings.recipe import MAX_NEW_TOKENS, Recipe, to_recipe
 
 _SAMPLE = 2000  # of a larger task, the answers and the longest inputs that are tokenized
 _LEAST = {"train": 21, "valid": 3, "test": 6}  # the splits of 30 examples

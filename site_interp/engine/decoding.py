@@ -9,12 +9,12 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.data.scoring import line_ended
 from site_interp.engine.layout import Path
 from site_interp.engine.memory import attempts
-from site_interp.engine.state import hooked
 from site_interp.engine.stepping import Logits, step
-from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import PrefixTree, batches
 from site_interp.engine.variants import Variants
 from site_interp.errors import NonFiniteError
+from site_interp.models.borrowing import hooked
+from site_interp.models.tokens import Prompter, Tokens
 
 
 @dataclass

@@ -11,19 +11,19 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.data.recipe import TOKEN_BUDGET
 from site_interp.data.scoring import Scorer, answer_of, require_metric
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike
+from site_interp.edits.injection import Injection, check_models
+from site_interp.edits.protocol import Intervention
 from site_interp.engine.decoding import Decoder, Row, line_is_complete
-from site_interp.engine.exam import Exam
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter
+from site_interp.engine.questions import Questions
+from site_interp.engine.running import running
 from site_interp.engine.variants import Variants, of_injections, of_intervention, template_of
 from site_interp.errors import OptionError
-from site_interp.interventions.injection import Injection, check_models
-from site_interp.interventions.protocol import Intervention
+from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
+from site_interp.settings.recipe import TOKEN_BUDGET
 
 _CHUNK = 2048  # prompts tokenized at a time, so that their tokens do not pile up
 
@@ -77,7 +77,7 @@ def evaluate(
     """
     with running(model, token_budget):
         variants = of_intervention(model, injection, allow_other_model)
-        exam = Exam(
+        questions = Questions(
             task=task,
             template=template_of(injection, template),
             split=split,
@@ -87,9 +87,11 @@ def evaluate(
             seed=seed,
             max_new_tokens=max_new_tokens,
         )
-        scorers = exam.scorers()
+        scorers = questions.scorers()
         answers = [""] * len(scorers)
-        for item, row in _sit(model, exam, variants, line_is_complete, token_budget, progress):
+        for item, row in _decode_items(
+            model, questions, variants, line_is_complete, token_budget, progress
+        ):
             answers[item] = answer_of(row.text)
     examples = pd.DataFrame(
         [
@@ -137,13 +139,15 @@ def transfer_matrix(
             injection.require_own_hooks("transfer_matrix")
         check_models(injections.values(), model, allow_other_model)
         options: dict[str, Any] = {"limit": limit, "max_new_tokens": max_new_tokens}
-        exams = [Exam(task=t, template=injections[n].template, **options) for n, t in named.items()]
-        for exam in exams:
-            exam.check(model)  # a fault in the last task should not wait for all the others
-        for name, exam in zip(named, exams, strict=True):
+        question_sets = [
+            Questions(task=t, template=injections[n].template, **options) for n, t in named.items()
+        ]
+        for questions in question_sets:
+            questions.check(model)  # a fault in the last task should not wait for all the others
+        for name, questions in zip(named, question_sets, strict=True):
             own = injections[name]
             mixed = [own.replace(alpha=other.alpha) for other in injections.values()]
-            correct, exact = verdicts(model, exam, mixed, token_budget, [settled] * len(mixed))
+            correct, exact = verdicts(model, questions, mixed, token_budget, [settled] * len(mixed))
             rows[name] = (correct if metric == "accuracy" else exact).mean(axis=1)
             bar.update()
     frame = pd.DataFrame.from_dict(rows, orient="index", columns=list(injections))
@@ -152,7 +156,7 @@ def transfer_matrix(
 
 def verdicts(
     model: TransformerBridge,
-    exam: Exam,
+    questions: Questions,
     injections: Sequence[Injection | None],
     token_budget: int,
     settled: Sequence[Callable[[Scorer, str], bool]],
@@ -162,7 +166,7 @@ def verdicts(
     An injection's rows stop as soon as its `settled` says so; a verdict that it does not wait for
     means nothing.
     """
-    scorers = exam.scorers()
+    scorers = questions.scorers()
     found = np.zeros((2, len(injections), len(scorers)), dtype=bool)
 
     def enough(row: Row) -> bool:
@@ -170,28 +174,33 @@ def verdicts(
 
     with running(model, token_budget):
         variants = of_injections(model, injections)
-        for item, row in _sit(model, exam, variants, enough, token_budget, False):
+        for item, row in _decode_items(model, questions, variants, enough, token_budget, False):
             scorer = scorers[item]
             found[:, row.variant, item] = scorer.correct(row.text), scorer.exact(row.text)
     return found
 
 
-def _sit(
+def _decode_items(
     model: TransformerBridge,
-    exam: Exam,
+    questions: Questions,
     variants: Variants,
     enough: Callable[[Row], bool],
     token_budget: int,
     progress: bool,
 ) -> Iterator[tuple[int, Row]]:
-    prompter = Prompter(model, exam.template)
-    limit, count = exam.token_limit(prompter), len(exam.task.items(exam.split, exam.limit))
+    prompter = Prompter(model, questions.template)
+    limit, count = (
+        questions.token_limit(prompter),
+        len(questions.task.items(questions.split, questions.limit)),
+    )
     decoder = Decoder(model, prompter, variants, enough, limit, token_budget)
     for item in range(_CHUNK, count):
-        exam.prompt(prompter, item, limit)  # an overflow anywhere should stop the job at its start
-    with progress_bar(f"Evaluating {exam.task.name}", count, progress, "item") as bar:
+        questions.prompt(
+            prompter, item, limit
+        )  # an overflow anywhere should stop the job at its start
+    with progress_bar(f"Evaluating {questions.task.name}", count, progress, "item") as bar:
         for start in range(0, count, _CHUNK):
             items = range(start, min(start + _CHUNK, count))
-            for rows in decoder.decode({i: exam.prompt(prompter, i, limit) for i in items}):
+            for rows in decoder.decode({i: questions.prompt(prompter, i, limit) for i in items}):
                 yield from ((row.prompt, row) for row in rows)
                 bar.update(len(rows) // variants.count)

@@ -8,17 +8,17 @@ from typing import Any
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.reading.inputs import Input, read_inputs
-from site_interp.data.reading.options import ReadOptions
-from site_interp.data.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
 from site_interp.data.scoring import answer_of
 from site_interp.data.templates import TemplateLike
+from site_interp.edits.protocol import Intervention
 from site_interp.engine.decoding import Decoder, line_is_complete
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter, Tokens
+from site_interp.engine.running import running
 from site_interp.engine.variants import of_intervention, template_of
 from site_interp.errors import TaskWarning, require_count
-from site_interp.interventions.protocol import Intervention
+from site_interp.models.tokens import Prompter, Tokens
 from site_interp.progress import progress_bar
+from site_interp.settings.reading import ReadOptions
+from site_interp.settings.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
 
 _BATCH = 256
 

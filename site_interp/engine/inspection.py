@@ -7,14 +7,14 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.edits.offloaded import execution_device
 from site_interp.engine.cache import StopPass
 from site_interp.engine.memory import within_memory
-from site_interp.engine.state import hooked, model_dtype
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Tokens
+from site_interp.engine.running import running
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import ModelError
-from site_interp.interventions.offloaded import execution_device
+from site_interp.models.borrowing import hooked, model_dtype
+from site_interp.models.tokens import Tokens
 
 
 @within_memory

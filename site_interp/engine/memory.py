@@ -14,9 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from site_interp.errors import OutOfMemoryError, ran_out_of_memory, require_count
+from site_interp.errors import MEMORY_ADVICE, OutOfMemoryError, ran_out_of_memory, require_count
 
-SMALLER = "Try dtype bfloat16, quantization nf4, or a device_map with a lower max_memory."
 _LOWERED = "_site_interp_budgets"
 _LOWEST = 64
 P = ParamSpec("P")
@@ -49,7 +48,7 @@ def attempts(model: Any, token_budget: int) -> Iterator[Attempt]:
         torch.cuda.empty_cache()
         if attempt.budget <= _LOWEST:
             raise OutOfMemoryError(
-                f"Out of memory, even with a token budget of {attempt.budget}. {SMALLER}"
+                f"Out of memory, even with a token budget of {attempt.budget}. {MEMORY_ADVICE}"
             )
         attempt = Attempt(attempt.budget // 2)
         warnings.warn(

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.engine.state import frozen, hooked, input_device
+from site_interp.edits.protocol import Hook
 from site_interp.errors import NonFiniteError, OptionError, require_count, require_positive
-from site_interp.interventions.protocol import Hook
+from site_interp.models.borrowing import frozen, hooked, input_device
 from site_interp.progress import progress_bar
 
 Params = dict[str, Tensor]

@@ -7,36 +7,42 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.engine.exam import Exam
+from site_interp.edits.injection import Injection, stacked
 from site_interp.engine.memory import within_memory
-from site_interp.engine.state import hooked, input_device
+from site_interp.engine.questions import Questions
+from site_interp.engine.running import running
 from site_interp.engine.stepping import cross_entropy, target_losses
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import PrefixTree, batches
 from site_interp.engine.variants import gated, of_injections
 from site_interp.errors import NonFiniteError
-from site_interp.interventions.injection import Injection, stacked
+from site_interp.models.borrowing import hooked, input_device
+from site_interp.models.tokens import Prompter, Tokens
 
 
 def first_token_table(
-    model: TransformerBridge, exam: Exam, injections: Sequence[Injection | None], token_budget: int
+    model: TransformerBridge,
+    questions: Questions,
+    injections: Sequence[Injection | None],
+    token_budget: int,
 ) -> Float[Tensor, "injection item"]:
     """Each item's loss under each injection."""
     with running(model, token_budget):
         variants = of_injections(model, injections)
         return require_finite(
-            target_losses(model, *exam_items(model, exam), variants, token_budget).T
+            target_losses(model, *prompts_and_targets(model, questions), variants, token_budget).T
         )
 
 
 @within_memory
 def first_token_gradients(
-    model: TransformerBridge, exam: Exam, injections: Sequence[Injection | None], token_budget: int
+    model: TransformerBridge,
+    questions: Questions,
+    injections: Sequence[Injection | None],
+    token_budget: int,
 ) -> Float[Tensor, "injection layer head"]:
     """The gradient of the mean loss by each injection's α."""
     with running(model, token_budget):
-        prompts, targets = exam_items(model, exam)
+        prompts, targets = prompts_and_targets(model, questions)
         embeddings, which, alphas = stacked(injections, input_device(model))
         variants, count = gated(embeddings, which, alphas.requires_grad_()), len(which)
         for indices, size in batches([prompt[:-1] for prompt in prompts], token_budget, count):
@@ -54,10 +60,15 @@ def first_token_gradients(
         return require_finite(alphas.grad.cpu() / len(prompts))
 
 
-def exam_items(model: TransformerBridge, exam: Exam) -> tuple[list[Tokens], list[Tokens]]:
+def prompts_and_targets(
+    model: TransformerBridge, questions: Questions
+) -> tuple[list[Tokens], list[Tokens]]:
     """The prompts, and each answer's first token."""
-    prompter, examples = Prompter(model, exam.template), exam.task.items(exam.split, exam.limit)
-    prompts = [exam.prompt(prompter, item) for item in range(len(examples))]
+    prompter, examples = (
+        Prompter(model, questions.template),
+        questions.task.items(questions.split, questions.limit),
+    )
+    prompts = [questions.prompt(prompter, item) for item in range(len(examples))]
     return prompts, [prompter.answer_tokens(example)[:1] for example in examples]
 
 

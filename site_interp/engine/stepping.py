@@ -10,10 +10,10 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.engine.layout import Path
 from site_interp.engine.memory import within_memory
-from site_interp.engine.state import hooked
-from site_interp.engine.tokens import Tokens
 from site_interp.engine.tree import PrefixTree, batches
 from site_interp.engine.variants import Variants
+from site_interp.models.borrowing import hooked
+from site_interp.models.tokens import Tokens
 
 Logits = Float[Tensor, "row vocab"]
 

@@ -25,12 +25,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import TOKEN_BUDGET
 from site_interp.engine.cache import PassCache, Pool, StopPass
 from site_interp.engine.layout import Layout, Limits, Path, plan, shared_length
 from site_interp.engine.masks import attention_mask, layer_windows
-from site_interp.engine.state import hooked, input_device, model_dtype
-from site_interp.engine.tokens import Tokens
+from site_interp.models.borrowing import hooked, input_device, model_dtype
+from site_interp.models.tokens import Tokens
+from site_interp.settings.recipe import TOKEN_BUDGET
 
 
 class PrefixTree:

@@ -12,12 +12,12 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.templates import Template, TemplateLike, to_template
-from site_interp.engine.state import input_device
+from site_interp.edits.function_vector import FunctionVector
+from site_interp.edits.hooks import Residual, per_token_hooks, residual_name, shift
+from site_interp.edits.injection import Injection, stacked
+from site_interp.edits.protocol import Hook, Intervention, Scope
 from site_interp.errors import OptionError
-from site_interp.interventions.function_vector import FunctionVector
-from site_interp.interventions.hooks import Residual, per_token_hooks, residual_name, shift
-from site_interp.interventions.injection import Injection, stacked
-from site_interp.interventions.protocol import Hook, Intervention, Scope
+from site_interp.models.borrowing import input_device
 
 Cells = Int[np.ndarray, "lane width"]
 

@@ -10,13 +10,13 @@ import plotly.graph_objects as go
 
 from site_interp.data.heads import HeadCard, head_name, parse_head
 from site_interp.data.task import Task, by_name
+from site_interp.edits.injection import Injection
 from site_interp.engine.generation import generate
 from site_interp.errors import SiteError, TaskError
-from site_interp.interventions.injection import Injection
+from site_interp.runs.requests import Failed
+from site_interp.runs.run import Run
 from site_interp.studies.heads.cards import head_card
 from site_interp.studies.heads.sparse import ShortList
-from site_interp.studies.requests import Failed
-from site_interp.studies.run import Run
 from site_interp.viz.heads import card as card_plot
 from site_interp.viz.style import RED, SCALE, styled
 

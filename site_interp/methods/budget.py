@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from site_interp.interventions.injection import highest
+from site_interp.edits.injection import highest
 
 Gates = Float[Tensor, "problem layer head"]
 _PHASE = 0.4

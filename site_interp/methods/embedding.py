@@ -2,11 +2,11 @@
 
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import Recipe
 from site_interp.data.sampling import embedding_examples
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
-from site_interp.engine.tokens import Prompter, Tokens
+from site_interp.models.tokens import Prompter, Tokens
+from site_interp.settings.recipe import Recipe
 
 
 def embedding_prompts(

@@ -18,24 +18,24 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import Baselines, Recipe
 from site_interp.data.sampling import training_sample, without_replacement
 from site_interp.data.task import Example, Task
 from site_interp.data.templates import Template
+from site_interp.edits.architecture import head_shape
+from site_interp.edits.function_vector import FunctionVector
+from site_interp.edits.injection import Embedding, highest
 from site_interp.engine.capture import mean_heads
-from site_interp.engine.exam import Exam
 from site_interp.engine.inspection import written_by
-from site_interp.engine.probing import exam_items, require_finite
-from site_interp.engine.state import input_device
+from site_interp.engine.probing import prompts_and_targets, require_finite
+from site_interp.engine.questions import Questions
+from site_interp.engine.running import running
 from site_interp.engine.stepping import Logits, target_losses
-from site_interp.engine.support import running
-from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.variants import added, gated, of_injections
 from site_interp.errors import TaskWarning
-from site_interp.interventions.architecture import head_shape
-from site_interp.interventions.function_vector import FunctionVector
-from site_interp.interventions.injection import Embedding, highest
 from site_interp.methods.record import record
+from site_interp.models.borrowing import input_device
+from site_interp.models.tokens import Prompter, Tokens
+from site_interp.settings.recipe import Baselines, Recipe
 
 
 def fit_function_vector(
@@ -54,7 +54,7 @@ def fit_function_vector(
         layer = layers // 3 if options.fv_layer is None else options.fv_layer
         options.check_shape(layers, heads)
         prompter = Prompter(model, template)
-        exam = Exam(
+        questions = Questions(
             task=task,
             template=template,
             split="valid",
@@ -63,7 +63,7 @@ def fit_function_vector(
             n_shots=recipe.n_shots,
             demo_sets=options.fv_demo_sets,
         )
-        kept = _known_items(model, exam, token_budget)
+        kept = _known_items(model, questions, token_budget)
 
         def prompt(purpose: str, number: int) -> tuple[Tokens, Tokens]:
             *shots, query = drawn_examples(task, kept, recipe.n_shots, seed, purpose, number)
@@ -81,9 +81,11 @@ def fit_function_vector(
         vector = sum(written_by(model, i, z) for i, z in enumerate(means * chosen.unsqueeze(-1)))
         assert isinstance(vector, Tensor)
         if layer == "best":
-            zero_shot = dataclasses.replace(exam, n_shots=0)
+            zero_shot = dataclasses.replace(questions, n_shots=0)
             every = added(vector.expand(layers, -1), range(layers))
-            losses = target_losses(model, *exam_items(model, zero_shot), every, token_budget)
+            losses = target_losses(
+                model, *prompts_and_targets(model, zero_shot), every, token_budget
+            )
             layer = int(losses.mean(0).argmin())
     settings = options.of("fv", recipe) | {"kept": len(kept)}
     made = record(model, task, template, seed, settings)
@@ -119,16 +121,22 @@ def drawn_examples(
     return [*shots, kept[without_replacement(len(kept), 1, seed, f"{name}/query")[0]]]
 
 
-def _known_items(model: TransformerBridge, exam: Exam, token_budget: int) -> Sequence[Example]:
+def _known_items(
+    model: TransformerBridge, questions: Questions, token_budget: int
+) -> Sequence[Example]:
     def right(logits: Logits, targets: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         return (logits.argmax(-1).cpu() == targets).float()
 
-    plain, items = of_injections(model, [None]), exam.task.items(exam.split, exam.limit)
-    hits = target_losses(model, *exam_items(model, exam), plain, token_budget, right)
+    plain, items = (
+        of_injections(model, [None]),
+        questions.task.items(questions.split, questions.limit),
+    )
+    hits = target_losses(model, *prompts_and_targets(model, questions), plain, token_budget, right)
     if kept := [item for item, hit in zip(items, hits[:, 0], strict=True) if hit]:
         return kept
     warnings.warn(
-        f"{exam.task.name}: the model gets no validation item right with {exam.n_shots} shots, so "
+        f"{questions.task.name}: the model gets no validation item right with "
+        f"{questions.n_shots} shots, so "
         "the function vector is taken from all of them.",
         TaskWarning,
         stacklevel=2,

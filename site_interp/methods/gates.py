@@ -21,24 +21,24 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import Recipe
 from site_interp.data.sampling import training_draws
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
-from site_interp.engine.few_rows import split_products
+from site_interp.edits.architecture import head_shape
+from site_interp.edits.hooks import per_token_hooks
+from site_interp.edits.protocol import Hook
 from site_interp.engine.memory import within_memory
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks
-from site_interp.engine.state import input_device
 from site_interp.engine.stepping import cross_entropy, target_losses
-from site_interp.engine.tokens import Prompter, Tokens
 from site_interp.engine.tree import Pass, PrefixTree, tree_size
 from site_interp.engine.variants import gated
 from site_interp.errors import OptionError
-from site_interp.interventions.architecture import head_shape
-from site_interp.interventions.hooks import per_token_hooks
-from site_interp.interventions.protocol import Hook
 from site_interp.methods.budget import Budget, Gates, hard_gates
+from site_interp.models.borrowing import input_device
+from site_interp.models.few_rows import split_products
+from site_interp.models.tokens import Prompter, Tokens
 from site_interp.progress import progress_bar
+from site_interp.settings.recipe import Recipe
 
 T = TypeVar("T")
 

@@ -16,22 +16,22 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import Baselines, Recipe
 from site_interp.data.sampling import uniforms
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
+from site_interp.edits.injection import Alpha, Embedding, Injection
 from site_interp.engine.layout import Path
 from site_interp.engine.memory import within_memory
 from site_interp.engine.probing import require_finite
-from site_interp.engine.state import input_device
+from site_interp.engine.running import running
 from site_interp.engine.stepping import cross_entropy, step, target_losses
-from site_interp.engine.support import running
 from site_interp.engine.tree import PrefixTree, tree_size
 from site_interp.engine.variants import Variants, gated
-from site_interp.interventions.injection import Alpha, Embedding, Injection
 from site_interp.methods.gates import Item, Problem, how_many_fit
 from site_interp.methods.record import record
+from site_interp.models.borrowing import input_device
 from site_interp.progress import progress_bar
+from site_interp.settings.recipe import Baselines, Recipe
 
 Masks = Float[Tensor, "mask layer head"]
 

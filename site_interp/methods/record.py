@@ -6,7 +6,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
-from site_interp.interventions.identity import ModelIdentity
+from site_interp.edits.identity import ModelIdentity
 
 
 def record(

@@ -15,18 +15,18 @@ from typing import Any, TypeVar
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe, to_recipe
 from site_interp.data.task import Task, by_name, require_task
 from site_interp.data.templates import Template, TemplateLike, to_template
+from site_interp.edits.identity import require_shape
+from site_interp.edits.injection import Embedding, Injection
 from site_interp.engine.capture import mean_heads
 from site_interp.engine.optimize import Optimized
-from site_interp.engine.support import running
+from site_interp.engine.running import running
 from site_interp.errors import FitError, NonFiniteError, OptionError, require_count
-from site_interp.interventions.identity import require_shape
-from site_interp.interventions.injection import Embedding, Injection
 from site_interp.methods.embedding import embedding_prompts
 from site_interp.methods.gates import Problem, fit_gates, gates_of
 from site_interp.methods.record import record
+from site_interp.settings.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe, to_recipe
 
 GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
 T = TypeVar("T")

@@ -1,7 +1,9 @@
 """The paper's questions, each answered as a DataFrame from a `Run`."""
 
+from site_interp.runs.requests import Failed, Fit, Probe, Trial
 from site_interp.studies.ablation import ablations
 from site_interp.studies.alphas import alpha_distribution, shared_alpha
+from site_interp.studies.analysis import prepare
 from site_interp.studies.comparisons import (
     across_models,
     hard_injection,
@@ -9,7 +11,6 @@ from site_interp.studies.comparisons import (
     task_agnostic,
 )
 from site_interp.studies.dynamics import training_dynamics
-from site_interp.studies.everything import prepare
 from site_interp.studies.heads.cards import head_card
 from site_interp.studies.heads.controls import content_controls, head_content
 from site_interp.studies.heads.faithfulness import faithfulness, necessity
@@ -23,9 +24,8 @@ from site_interp.studies.heads.scores import head_scores
 from site_interp.studies.heads.sparse import ShortList, short_lists, sparse_heads, sparse_path
 from site_interp.studies.heads.stability import null_alphas, seed_overlap, stability
 from site_interp.studies.opening import open_run
-from site_interp.studies.requests import Failed, Fit, Probe, Trial
 from site_interp.studies.runtime import runtime
-from site_interp.studies.sweeps.sweeping import sweep
+from site_interp.studies.sweeping import sweep
 from site_interp.studies.transfer import cross_task
 
 __all__ = [

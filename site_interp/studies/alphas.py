@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from site_interp.data.task import Task
-from site_interp.interventions.injection import Injection
-from site_interp.studies.run import Run
+from site_interp.edits.injection import Injection
+from site_interp.runs.run import Run
 
 
 def alpha_distribution(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:

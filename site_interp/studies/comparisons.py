@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from site_interp.data.recipe import METHOD_NAMES, Baselines, Method, Recipe
 from site_interp.data.task import Task
-from site_interp.interventions.injection import Injection
-from site_interp.studies.requests import Trial, derived
-from site_interp.studies.run import Run
+from site_interp.edits.injection import Injection
+from site_interp.runs.requests import Trial, derived
+from site_interp.runs.run import Run
+from site_interp.settings.recipe import METHOD_NAMES, Baselines, Method, Recipe
 from site_interp.studies.summaries import compare
 
 

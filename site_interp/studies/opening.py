@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from site_interp.data.loading import list_tasks, load_task, load_tasks
-from site_interp.data.recipe import Recipe
 from site_interp.data.task import Task
+from site_interp.edits.injection import Injection
 from site_interp.errors import StorageError
 from site_interp.files import PathLike, to_path
-from site_interp.interventions.injection import Injection
-from site_interp.studies.folder import Folder
-from site_interp.studies.model_source import note_key
-from site_interp.studies.run import Run
+from site_interp.runs.folder import Folder
+from site_interp.runs.model_source import note_key
+from site_interp.runs.run import Run
+from site_interp.settings.recipe import Recipe
 
 
 def open_run(

@@ -13,15 +13,15 @@ import pandas as pd
 import psutil
 import torch
 
-from site_interp.data.recipe import METHOD_NAMES, Method
 from site_interp.data.task import Task
 from site_interp.engine.evaluation import evaluate
-from site_interp.engine.state import input_device
 from site_interp.errors import OptionError, require_count
-from site_interp.methods.choice import fit_by
+from site_interp.methods.fitting import fit_by
 from site_interp.methods.site import FitSpec
+from site_interp.models.borrowing import input_device
+from site_interp.runs.run import Run
+from site_interp.settings.recipe import METHOD_NAMES, Method
 from site_interp.studies.comparisons import labelled, with_settings
-from site_interp.studies.run import Run
 
 T = TypeVar("T")
 

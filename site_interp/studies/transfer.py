@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from site_interp.data.task import Task
-from site_interp.interventions.injection import Injection
-from site_interp.studies.requests import Failed, Trial, derived
-from site_interp.studies.run import Run
+from site_interp.edits.injection import Injection
+from site_interp.runs.requests import Failed, Trial, derived
+from site_interp.runs.run import Run
 from site_interp.studies.summaries import with_intervals
 
 

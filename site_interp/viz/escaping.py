@@ -7,7 +7,7 @@ import unicodedata
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
-from site_interp.files import inert
+from site_interp.files import spreadsheet_safe
 
 # What LaTeX can set with no font packages: ASCII, the usual accents, and Greek as mathematics.
 _PLAIN_LATEX = re.compile(
@@ -38,7 +38,7 @@ def _latex_character(character: str) -> str:
 
 def to_csv(frame: pd.DataFrame) -> str:
     """Without the index, and with no text that a spreadsheet would run."""
-    safe = frame.map(inert).rename(columns=inert)
+    safe = frame.map(spreadsheet_safe).rename(columns=spreadsheet_safe)
     return safe.to_csv(index=False, float_format="%.4f", lineterminator="\n")
 
 

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import site_interp as si
-from site_interp.data.reading import delimited, options, text, workbook
+from site_interp.data.reading import delimited, limits, text, workbook
 
 SPELLED = ["007", "1.50", "NA", "None", "true", "{x}", "café €", 'say "a;b", c', "two\nlines"]
 PAIRS = [(value, f"{value}!".replace("\n", " ")) for value in SPELLED]
@@ -301,7 +301,7 @@ def test_a_guess_comes_with_a_warning(load):
 
 
 def test_limits(load, monkeypatch):
-    for module in (options, delimited):
+    for module in (limits, delimited):
         monkeypatch.setattr(module, "MAX_ROWS", 8)
     kinds = {"csv": as_csv(ROWS), "json": json.dumps(PAIRS), "xlsx": as_xlsx(a=ROWS)}
     for suffix, content in (kinds | {"jsonl": "\n".join(map(json.dumps, PAIRS))}).items():

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import site_interp as si
-from site_interp.engine.state import hooked
 from site_interp.engine.stepping import step
 from site_interp.engine.tree import PrefixTree
 from site_interp.engine.variants import gated, of_injections
+from site_interp.models.borrowing import hooked
 from tests import tiny
 from tests.tiny import close
 

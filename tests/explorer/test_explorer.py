@@ -73,7 +73,7 @@ OWN_TASKS = TASKS"""
     notebook.cells += map(
         nbformat.v4.new_code_cell, (again, "print(run.recipe == RECIPE, tasks == TASKS)")
     )
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     kinds = [kind for output in outputs for kind in output.get("data", ())]
     assert kinds.count("application/vnd.plotly.v1+json") >= 6

@@ -8,8 +8,8 @@ import pytest
 
 import site_interp as si
 from site_interp.data.sampling import training_draws
-from site_interp.engine.loading import to_bridge
-from site_interp.engine.tokens import Prompter
+from site_interp.models.loading import to_bridge
+from site_interp.models.tokens import Prompter
 from tests import tiny
 
 WORDS = ["cat", "dog", "horse", "tree", "sun", "river", "ox", "key", "map", "bee"]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from site_interp.data.reading.options import ReadOptions, option
+from site_interp.data.reading.limits import option
 from site_interp.errors import TaskError
+from site_interp.settings.reading import ReadOptions
 
 _PAIRS = [
     ("input", "output"),
@@ -25,8 +26,8 @@ def plain(name: object) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The columns that a reader is after: inputs alone, or answers and splits too."""
+class ColumnFinder:
+    """Finds the columns that a reader needs: inputs alone, or answers and splits too."""
 
     options: ReadOptions
     answers: bool = True

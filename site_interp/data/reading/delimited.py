@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from site_interp.data.reading.columns import Wanted
-from site_interp.data.reading.options import MAX_BYTES, MAX_ROWS, doubt, option, require_rows
+from site_interp.data.reading.columns import ColumnFinder
+from site_interp.data.reading.limits import MAX_BYTES, MAX_ROWS, option, require_rows, warn_of_guess
 from site_interp.data.reading.tables import (
     TOP,
     Numbered,
@@ -24,15 +24,15 @@ _START = 1_000_000  # characters from which the delimiter is found
 SEPARATOR_LINE = re.compile(r"sep=([^\n\"])$", re.MULTILINE)  # as Excel reads it
 
 
-def read_delimited(text: str, wanted: Wanted, where: str, tabs_first: bool = False) -> Rows:
+def read_delimited(text: str, finder: ColumnFinder, where: str, tabs_first: bool = False) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # its default is 128 KB
-    delimiter = wanted.options.delimiter
+    delimiter = finder.options.delimiter
     if stated := SEPARATOR_LINE.match(text):
         delimiter, text = delimiter or stated[1], text[stated.end() :]
-    delimiter = delimiter or _delimiter(text[:_START], wanted, where, tabs_first)
+    delimiter = delimiter or _delimiter(text[:_START], finder, where, tabs_first)
     top = _top(text[:_START], delimiter, spaced=False)
     loose = _top(text[:_START], delimiter, spaced=True)
-    number = loose[require_header(loose, wanted, where)][0]
+    number = loose[require_header(loose, finder, where)][0]
     names = dict(top).get(number, [])[1:]
     spaced = bool(names) and all(name.startswith(" ") for name in names)  # typed as "a, b"
     quoted = delimiter != "\t" or '"' not in text or _quotes_hold(text, spaced, where)
@@ -40,7 +40,7 @@ def read_delimited(text: str, wanted: Wanted, where: str, tabs_first: bool = Fal
         with suppress(csv.Error):
             rows = itertools.islice(_reader(text, delimiter, spaced, quoted), MAX_ROWS + 2)
             require_rows(sum(1 for _ in rows) - 1, where)
-    return from_grid(_grid(text, delimiter, spaced, quoted, where), wanted, where)
+    return from_grid(_grid(text, delimiter, spaced, quoted, where), finder, where)
 
 
 def _reader(
@@ -72,16 +72,16 @@ def _top(text: str, delimiter: str, spaced: bool) -> list[Numbered]:
     return list(itertools.islice(((n, cells) for n, cells in rows if "".join(cells).strip()), TOP))
 
 
-def _delimiter(start: str, wanted: Wanted, where: str, tabs_first: bool) -> str:
+def _delimiter(start: str, finder: ColumnFinder, where: str, tabs_first: bool) -> str:
     """The one that gives the widest header or, failing that, rows of one width."""
     tops = {mark: _top(start, mark, spaced=True) for mark in ("\t,;" if tabs_first else ",;\t")}
-    places = {mark: header_place(top, wanted) for mark, top in tops.items()}
+    places = {mark: header_place(top, finder) for mark, top in tops.items()}
     widths = {mark: len(tops[mark][i][1]) for mark, i in places.items() if i is not None}
-    if widths and wanted.options.header:
+    if widths and finder.options.header:
         return max(widths, key=widths.__getitem__)
     lengths = {mark: [len(cells) for _, cells in top] for mark, top in tops.items()}
     even = [mark for mark, found in lengths.items() if len(set(found)) == 1 and found[0] > 1]
-    if len(even) > 1 and "\t" not in even and not wanted.options.header:
+    if len(even) > 1 and "\t" not in even and not finder.options.header:
         raise TaskError(
             f"{where} could be cut at commas or at semicolons. Give {option('delimiter')}."
         )
@@ -98,7 +98,7 @@ def _quotes_hold(text: str, spaced: bool, where: str) -> bool:
     except csv.Error:
         return False
     if odd:
-        doubt(
+        warn_of_guess(
             f"{where}, row {odd[0]}, has a quoted value with tabs and line breaks in it. If those "
             "are rows of their own, and the quotes plain text, save the file as CSV or xlsx."
         )

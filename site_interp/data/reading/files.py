@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.columns import ColumnFinder
 from site_interp.data.reading.delimited import read_delimited
 from site_interp.data.reading.json_files import read_json
-from site_interp.data.reading.options import ReadOptions
 from site_interp.data.reading.splits import splits_among, to_task, warn_left_out
 from site_interp.data.reading.tables import Rows
 from site_interp.data.reading.text import decode, read_bytes
 from site_interp.data.task import Task
 from site_interp.errors import TaskError
+from site_interp.settings.reading import ReadOptions
 
 _ZIP = b"PK\x03\x04"
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -30,13 +30,13 @@ def read_task(
     path: Path, name: str | None = None, reading: ReadOptions | None = None, **options: Any
 ) -> Task:
     """A file, or a folder with a file for each split. Other options are those of `Task`."""
-    wanted = Wanted(reading or ReadOptions())
+    finder = ColumnFinder(reading or ReadOptions())
     if path.is_dir():
-        return to_task(_read_folder(path, wanted), name or path.resolve().name, **options)
-    return to_task(read_table(read_bytes(path), path, wanted), name or path.stem, **options)
+        return to_task(_read_folder(path, finder), name or path.resolve().name, **options)
+    return to_task(read_table(read_bytes(path), path, finder), name or path.stem, **options)
 
 
-def read_table(content: bytes, path: Path, wanted: Wanted) -> list[Rows]:
+def read_table(content: bytes, path: Path, finder: ColumnFinder) -> list[Rows]:
     """By what the file holds, where that tells, and else by its suffix."""
     where, suffix = str(path), path.suffix.lower()
     for mark, what in _OTHERS.items():
@@ -45,11 +45,11 @@ def read_table(content: bytes, path: Path, wanted: Wanted) -> list[Rows]:
     if content.startswith(_ZIP):
         from site_interp.data.reading.workbook import read_workbook  # openpyxl is slow to import
 
-        return read_workbook(content, wanted, where)
-    text = decode(content, wanted.options.encoding, where)
+        return read_workbook(content, finder, where)
+    text = decode(content, finder.options.encoding, where)
     if suffix in _JSON or (suffix not in TABLE_SUFFIXES and JSON_START.match(text)):
-        return read_json(text, wanted, where)
-    return [read_delimited(text, wanted, where, tabs_first=suffix in (".tsv", ".tab"))]
+        return read_json(text, finder, where)
+    return [read_delimited(text, finder, where, tabs_first=suffix in (".tsv", ".tab"))]
 
 
 def is_binary(start: bytes) -> bool:
@@ -57,7 +57,7 @@ def is_binary(start: bytes) -> bool:
     return start.startswith((_ZIP, *_OTHERS))
 
 
-def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
+def _read_folder(folder: Path, finder: ColumnFinder) -> Iterator[Rows]:
     try:
         listed = sorted(folder.iterdir())
     except OSError as error:
@@ -82,5 +82,5 @@ def _read_folder(folder: Path, wanted: Wanted) -> Iterator[Rows]:
     warn_left_out([path.name for path in alike if path not in files.values()], str(folder))
     for split, path in files.items():
         yield from (
-            rows._replace(split=split) for rows in read_table(read_bytes(path), path, wanted)
+            rows._replace(split=split) for rows in read_table(read_bytes(path), path, finder)
         )

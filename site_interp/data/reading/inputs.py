@@ -12,23 +12,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from site_interp.data.reading.columns import Wanted, plain
+from site_interp.data.reading.columns import ColumnFinder, plain
 from site_interp.data.reading.delimited import SEPARATOR_LINE
 from site_interp.data.reading.files import JSON_START, TABLE_SUFFIXES, is_binary, read_table
-from site_interp.data.reading.objects import read_object
-from site_interp.data.reading.options import (
+from site_interp.data.reading.limits import (
     MAX_BYTES,
-    ReadOptions,
-    doubt,
     option,
     require_field,
     require_rows,
+    warn_of_guess,
 )
+from site_interp.data.reading.objects import read_object
 from site_interp.data.reading.tables import TOP, Rows, is_blank
 from site_interp.data.reading.text import decode, read_bytes
 from site_interp.data.task import as_text
 from site_interp.errors import OptionError, TaskError, require_flag
 from site_interp.files import to_path
+from site_interp.settings.reading import ReadOptions
 
 _STREAM = "Standard input"
 
@@ -55,7 +55,7 @@ def read_inputs(source: Any, reading: ReadOptions, lines: bool = False) -> list[
         source = list(source)
         if all(isinstance(text, str) for text in source):
             return [Input(as_text(x, f"Input {i}", "input")) for i, x in enumerate(source, start=1)]
-    return _from_rows(read_object(source, Wanted(reading, answers=False), "inputs"))
+    return _from_rows(read_object(source, ColumnFinder(reading, answers=False), "inputs"))
 
 
 def stream_inputs(
@@ -88,7 +88,7 @@ def _check_lines(reading: ReadOptions, lines: bool) -> None:
 def _from_content(content: bytes, path: Path, reading: ReadOptions, lines: bool) -> list[Input]:
     named = path.suffix.lower() in TABLE_SUFFIXES
     if not lines and (named or _is_table(content[:100_000], reading, str(path))):
-        return _from_rows(read_table(content, path, Wanted(reading, answers=False)))
+        return _from_rows(read_table(content, path, ColumnFinder(reading, answers=False)))
     text = decode(content, reading.encoding, str(path))
     require_rows(text.count("\n"), str(path))
     return _from_lines(text.strip().split("\n") if text.strip() else [], str(path))
@@ -104,14 +104,15 @@ def _is_table(start: bytes, reading: ReadOptions, where: str) -> bool:
         return True
     top = [line for line in text.split("\n") if line.strip()][:TOP]
     rows = [[cell.strip().strip('"') for cell in re.split("[,;\t]", line)] for line in top]
-    is_header = Wanted(reading, answers=False).is_header
+    is_header = ColumnFinder(reading, answers=False).is_header
     if any(len(row) > 1 and is_header(row) for row in rows):
         return True
     if not rows or plain(rows[0][0]) == "input":
         return bool(rows)
     cut_evenly = len({len(row) for row in rows}) == 1 and re.search(r"[,;\t]\S", top[0])
-    if len(rows) > 1 and (is_header(rows[0]) or cut_evenly):
-        doubt(
+    holds_json = any(JSON_START.match(f"{line}\n") for line in top)
+    if len(rows) > 1 and (is_header(rows[0]) or cut_evenly or holds_json):
+        warn_of_guess(
             f"{where} was read as an input a line, starting with {top[0]!r:.40}. If it is a "
             f"table, give {option('input_column')}; if not, {option('lines')} ends this warning."
         )

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from site_interp.data.reading.columns import Wanted
+from site_interp.data.reading.columns import ColumnFinder
+from site_interp.data.reading.limits import MAX_DEPTH, require_rows
 from site_interp.data.reading.objects import read_object
-from site_interp.data.reading.options import MAX_DEPTH, require_rows
 from site_interp.data.reading.tables import Rows, from_records
 from site_interp.errors import TaskError
 
@@ -38,20 +38,20 @@ def _decoder(number: type[str]) -> json.JSONDecoder:
     )
 
 
-def read_json(text: str, wanted: Wanted, where: str) -> list[Rows]:
+def read_json(text: str, finder: ColumnFinder, where: str) -> list[Rows]:
     """One JSON value or, whatever the file is called, one a line."""
     if not text or text.isspace():
         raise TaskError(f"{where} is empty.")
     start = len(text) - len(text.lstrip())
-    decoder = _decoder(str if wanted.answers else JsonNumber)
+    decoder = _decoder(str if finder.answers else JsonNumber)
     content, end = _parse(decoder, text, start, where, 0)
     flat = isinstance(content, dict) and not any(
         isinstance(v, list | dict) for v in content.values()
     )
-    if text[end:].strip() or (flat and wanted.is_header(list(content))):
-        found = [from_records(_lines(decoder, text, where), wanted, where, "line")]
+    if text[end:].strip() or (flat and finder.is_header(list(content))):
+        found = [from_records(_lines(decoder, text, where), finder, where, "line")]
     elif isinstance(content, list | dict):
-        found = read_object(content, wanted, where)
+        found = read_object(content, finder, where)
     else:
         raise TaskError(
             f'{where} must hold a JSON list of {{"input": ..., "output": ...}} records.'

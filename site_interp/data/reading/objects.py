@@ -4,29 +4,29 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
-from site_interp.data.reading.columns import Wanted
-from site_interp.data.reading.options import require_rows
+from site_interp.data.reading.columns import ColumnFinder
+from site_interp.data.reading.limits import require_rows
 from site_interp.data.reading.splits import split_named, splits_among, warn_left_out
 from site_interp.data.reading.tables import Rows, from_records, is_blank
 from site_interp.errors import TaskError
 
 
-def read_object(source: Any, wanted: Wanted, where: str) -> list[Rows]:
+def read_object(source: Any, finder: ColumnFinder, where: str) -> list[Rows]:
     pandas = sys.modules.get("pandas")  # without it there is no DataFrame, and it is slow to import
     if pandas and isinstance(source, pandas.DataFrame):
         require_rows(len(source), where)
         names = list(source.columns)
-        if not wanted.options.header:
+        if not finder.options.header:
             names = [str(i + 1) for i in range(len(names))]
-        columns = [source.iloc[:, place] for place in wanted.places(names, where)]
-        return [_from_columns(list(map(_present, columns)), wanted, where)]
+        columns = [source.iloc[:, place] for place in finder.places(names, where)]
+        return [_from_columns(list(map(_present, columns)), finder, where)]
     if hasattr(source, "features") and hasattr(source, "with_format"):
-        return [_from_dataset(source.with_format(None), wanted, where)]
+        return [_from_dataset(source.with_format(None), finder, where)]
     if isinstance(source, Mapping):
-        return _from_mapping(source, wanted, where)
+        return _from_mapping(source, finder, where)
     if not _is_collection(source):
         raise TaskError(f"{where}: expected a name, a path or examples, not {source!r:.60}.")
-    return [from_records(enumerate(source, start=1), wanted, where, "example")]
+    return [from_records(enumerate(source, start=1), finder, where, "example")]
 
 
 def _present(column: Any) -> list[Any]:
@@ -35,13 +35,13 @@ def _present(column: Any) -> list[Any]:
     return [value if there else None for value, there in zip(values, column.notna(), strict=True)]
 
 
-def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list[Rows]:
+def _from_mapping(source: Mapping[Any, Any], finder: ColumnFinder, where: str) -> list[Rows]:
     """Splits by name, columns by name, or one list among other details."""
     inner = {key: value for key, value in source.items() if _is_collection(value)}
-    if wanted.is_header(names := list(inner)):
-        places = wanted.places(names, where)
+    if finder.is_header(names := list(inner)):
+        places = finder.places(names, where)
         size = len(inner[names[places[0]]]) if isinstance(inner[names[places[0]]], Sized) else None
-        rest = [name for i, name in enumerate(names) if i not in places and not wanted.answers]
+        rest = [name for i, name in enumerate(names) if i not in places and not finder.answers]
         rest = [
             name for name in rest if isinstance(inner[name], Sized) and len(inner[name]) == size
         ]
@@ -53,37 +53,37 @@ def _from_mapping(source: Mapping[Any, Any], wanted: Wanted, where: str) -> list
         ]
         if len(set(map(len, columns))) > 1:
             raise TaskError(f"{where}: the columns differ in length.")
-        return [_from_columns(columns, wanted, where, rest)]
+        return [_from_columns(columns, finder, where, rest)]
     if splits := splits_among({key: key for key in inner if split_named(key)}):
         lists = [key for key, value in inner.items() if _holds_examples(value)]
         warn_left_out([key for key in lists if key not in splits], where)
         return [
             rows._replace(split=split)
             for key, split in splits.items()
-            for rows in read_object(inner[key], wanted, f"{where}, {key}")
+            for rows in read_object(inner[key], finder, f"{where}, {key}")
         ]
     lists = [value for value in inner.values() if not isinstance(value, Mapping)]
     if len(lists) == 1:
-        return read_object(lists[0], wanted, where)
+        return read_object(lists[0], finder, where)
     raise TaskError(
         f'{where} must hold a JSON list of {{"input": ..., "output": ...}} records, or such lists '
         f"under train, valid and test. Its keys are {list(source)[:12]}."
     )
 
 
-def _from_dataset(dataset: Any, wanted: Wanted, where: str) -> Rows:
+def _from_dataset(dataset: Any, finder: ColumnFinder, where: str) -> Rows:
     """A class label is read as its name."""
     if not dataset.features or not hasattr(dataset, "num_rows"):  # a stream
         dataset, features = enumerate(dataset, start=1), dataset.features or {}
         records = (
             (n, {k: _label(features.get(k), v) for k, v in row.items()}) for n, row in dataset
         )
-        return from_records(records, wanted, where, "example")
+        return from_records(records, finder, where, "example")
     require_rows(dataset.num_rows, where)
-    names = [dataset.column_names[i] for i in wanted.places(dataset.column_names, where)]
+    names = [dataset.column_names[i] for i in finder.places(dataset.column_names, where)]
     values, features = dataset.select_columns(names).to_dict(), dataset.features
     columns = [[_label(feature, v) for v in values[n]] for n in names for feature in [features[n]]]
-    return _from_columns(columns, wanted, where)
+    return _from_columns(columns, finder, where)
 
 
 def _label(feature: Any, value: Any) -> Any:
@@ -99,11 +99,11 @@ def _holds_examples(value: Any) -> bool:
 
 
 def _from_columns(
-    columns: Sequence[Iterable[Any]], wanted: Wanted, where: str, rest: Sequence[str] = ()
+    columns: Sequence[Iterable[Any]], finder: ColumnFinder, where: str, rest: Sequence[str] = ()
 ) -> Rows:
     """`rest` names the columns after the first, where only inputs are wanted."""
     rows = enumerate(zip(*columns, strict=True), start=1)
-    if not wanted.answers:
+    if not finder.answers:
         paired = ((n, [x, list(zip(rest, more, strict=True))]) for n, (x, *more) in rows)
         return Rows(where, "row", paired)
     return Rows(where, "row", (row for row in rows if not all(map(is_blank, row[1]))))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from site_interp.data.reading.columns import plain
-from site_interp.data.reading.options import MAX_FIELD, doubt, require_field
+from site_interp.data.reading.limits import MAX_FIELD, require_field, warn_of_guess
 from site_interp.data.reading.tables import Rows, is_blank
 from site_interp.data.task import Example, Task, as_text, hold_out
 from site_interp.errors import TaskError
@@ -41,7 +41,9 @@ def splits_among(titles: Mapping[T, str]) -> dict[T, str]:
 def warn_left_out(names: Sequence[object], where: str) -> None:
     if names:
         listed = ", ".join(repr(str(name)) for name in names)
-        doubt(f"{where}: {listed} was left out, as it is not the train, valid or test split.")
+        warn_of_guess(
+            f"{where}: {listed} was left out, as it is not the train, valid or test split."
+        )
 
 
 def _words(title: str) -> set[str]:
@@ -56,7 +58,7 @@ def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
     if None in splits and len(splits) > 1:
         raise TaskError(f"{name}: some examples have a split, and some have none.")
     if "train" in splits and (lacking := [s for s in ("valid", "test") if s not in splits]):
-        doubt(
+        warn_of_guess(
             f"{name} has no {' and no '.join(lacking)} split by that name, so examples were held "
             "out of train for that."
         )

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from site_interp.data.reading.columns import Wanted, plain
-from site_interp.data.reading.options import MAX_COLUMNS, doubt, option, require_rows
+from site_interp.data.reading.columns import ColumnFinder, plain
+from site_interp.data.reading.limits import MAX_COLUMNS, option, require_rows, warn_of_guess
 from site_interp.errors import TaskError
 
 TOP = 30  # non-empty rows among which a header is looked for
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 def from_grid(
     grid: Iterator[Numbered],
-    wanted: Wanted,
+    finder: ColumnFinder,
     where: str,
     spell: Callable[[Any], str] | None = None,
 ) -> Rows:
@@ -39,28 +39,28 @@ def from_grid(
     with more of them than the header is refused: its text has been cut in the wrong place.
     """
     top = list(itertools.islice(grid, TOP))
-    start = require_header(top, wanted, where)
-    if wanted.options.header:
+    start = require_header(top, finder, where)
+    if finder.options.header:
         names, above, below = top[start][1], top[:start], top[start + 1 :]
     else:
         names, above, below = [str(i + 1) for i in range(len(top[0][1]))], [], top
     if len(names) > MAX_COLUMNS:
         raise TaskError(f"{where} has more than {MAX_COLUMNS:,} columns, which is the limit.")
-    places, width = wanted.places(names, where), len(names)
+    places, width = finder.places(names, where), len(names)
     full = [cells for _, cells in above if all(i < len(cells) and plain(cells[i]) for i in places)]
     if full:
-        doubt(
+        warn_of_guess(
             f"{where}: row {top[len(above)][0]} was taken as the header, and the rows above it "
             f"were left out. If they are examples, give {option('header')}."
         )
-    heading = [str(names[i]) for i in places] if wanted.options.header and wanted.answers else None
+    heading = [str(names[i]) for i in places] if finder.options.header and finder.answers else None
 
     def rows() -> Iterator[Numbered]:
         lengths: dict[int, int] = {}  # each number of cells, with the first row that has it
-        last = top[start][0] if wanted.options.header else top[0][0]
+        last = top[start][0] if finder.options.header else top[0][0]
         for number, cells in itertools.chain(below, grid):
             if spell is None and len(cells) > width and "".join(cells[width:]).strip():
-                lines = "" if wanted.answers else f", or give {option('lines')} for whole lines"
+                lines = "" if finder.answers else f", or give {option('lines')} for whole lines"
                 raise TaskError(
                     f"{where}, row {number}, has {len(cells)} values for {width} columns. Put text "
                     f"that holds the delimiter in double quotes{lines}."
@@ -68,9 +68,11 @@ def from_grid(
             values = [cells[i] if i < len(cells) else "" for i in places]
             values = list(map(spell, values)) if spell else values
             if values == heading:
-                doubt(f"{where}, row {number}, repeats the header, and was kept as an example.")
+                warn_of_guess(
+                    f"{where}, row {number}, repeats the header, and was kept as an example."
+                )
             lengths.setdefault(len(cells), number)
-            if not wanted.answers:
+            if not finder.answers:
                 if width == 1:  # where an empty row is a blank input
                     yield from ((blank, ["", []]) for blank in range(last + 1, number))
                 last, texts = number, [*map(str, cells), *[""] * (width - len(cells))]
@@ -78,7 +80,7 @@ def from_grid(
             yield number, values
         if spell is None and len(lengths) > 1:
             length = next(length for length in reversed(lengths) if length != width)
-            doubt(
+            warn_of_guess(
                 f"{where}, row {lengths[length]}, has {length} values for {width} columns. Check "
                 "that none is missing, and that text with the delimiter in it is in double quotes."
             )
@@ -86,28 +88,30 @@ def from_grid(
     return Rows(where, "row", rows())
 
 
-def require_header(top: Sequence[Numbered], wanted: Wanted, where: str) -> int:
+def require_header(top: Sequence[Numbered], finder: ColumnFinder, where: str) -> int:
     """Its place among the top rows, if one is expected."""
     if not top:
         raise TaskError(f"{where} is empty.")
-    start = header_place(top, wanted) if wanted.options.header else 0
+    start = header_place(top, finder) if finder.options.header else 0
     if start is None:
-        raise wanted.not_found(max((cells for _, cells in top[:4]), key=_filled), where)
+        raise finder.not_found(max((cells for _, cells in top[:4]), key=_filled), where)
     return start
 
 
-def header_place(top: Sequence[Numbered], wanted: Wanted) -> int | None:
-    return next((i for i, (_, cells) in enumerate(top) if wanted.is_header(cells)), None)
+def header_place(top: Sequence[Numbered], finder: ColumnFinder) -> int | None:
+    return next((i for i, (_, cells) in enumerate(top) if finder.is_header(cells)), None)
 
 
-def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str, unit: str) -> Rows:
+def from_records(
+    records: Iterable[tuple[int, Any]], finder: ColumnFinder, where: str, unit: str
+) -> Rows:
     """From dicts or (input, output) pairs, or from texts where only inputs are wanted.
 
     The values of a list are the columns 1, 2 and so on, for options that name a column.
     """
     layouts: dict[tuple[Any, ...], list[Any]] = {}
     first: list[str] = []
-    options = wanted.options
+    options = finder.options
     by_column = any(
         n is not None for n in (options.input_column, options.output_column, options.split_column)
     )
@@ -116,7 +120,7 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
         """The first record decides the columns, and the others must have them too."""
         names = list(record)
         if not first:
-            first.extend(str(names[i]) for i in wanted.places(names, where))
+            first.extend(str(names[i]) for i in finder.places(names, where))
         spelled = {plain(name): name for name in names} | {str(name): name for name in names}
         keys = [spelled.get(name, spelled.get(plain(name))) for name in first]
         if len(first) == 2 and "split" in spelled.keys() - set(map(plain, first)):
@@ -132,32 +136,32 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
         for count, (number, record) in enumerate(records, start=1):
             require_rows(count, where)
             if isinstance(record, tuple | list) and by_column:
-                if count == 1 and options.header and _names_columns(record, wanted):
+                if count == 1 and options.header and _names_columns(record, finder):
                     header = record
                     continue
                 names = header or [str(i + 1) for i in range(len(record))]
                 record = dict(zip(names, record, strict=False))
             if isinstance(record, dict | Mapping):
-                if wanted.answers and all(map(is_blank, record.values())):
+                if finder.answers and all(map(is_blank, record.values())):
                     continue
                 if (names := tuple(record)) not in layouts:
                     layouts[names] = keys_of(record, number)
                 values = [record[key] for key in layouts[names]]
-                if not wanted.answers:
+                if not finder.answers:
                     values.append(
                         [item for item in record.items() if item[0] not in layouts[names]]
                     )
                 yield number, values
             elif isinstance(record, tuple | list) and len(record) == 2:
-                if count == 1 and options.header and wanted.is_header(record):
-                    doubt(
+                if count == 1 and options.header and finder.is_header(record):
+                    warn_of_guess(
                         f"{where}, {unit} {number} looks like a header, and was kept as an example."
                     )
-                if not wanted.answers:
+                if not finder.answers:
                     yield number, [record[0], [("2", record[1])]]
                 elif not all(map(is_blank, record)):
                     yield number, record
-            elif not wanted.answers:
+            elif not finder.answers:
                 yield number, [record, []]
             else:
                 raise TaskError(
@@ -167,10 +171,10 @@ def from_records(records: Iterable[tuple[int, Any]], wanted: Wanted, where: str,
     return Rows(where, unit, rows())
 
 
-def _names_columns(record: Sequence[Any], wanted: Wanted) -> bool:
+def _names_columns(record: Sequence[Any], finder: ColumnFinder) -> bool:
     """Whether the columns that were asked for are names in this record, and not positions."""
-    given = (wanted.options.input_column, wanted.options.output_column)
-    return wanted.is_header(record) and not any(str(name).isdecimal() for name in given)
+    given = (finder.options.input_column, finder.options.output_column)
+    return finder.is_header(record) and not any(str(name).isdecimal() for name in given)
 
 
 def other_columns(

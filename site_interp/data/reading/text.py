@@ -6,7 +6,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from site_interp.data.reading.options import MAX_BYTES, doubt, option
+from site_interp.data.reading.limits import MAX_BYTES, option, warn_of_guess
 from site_interp.errors import TaskError
 
 
@@ -52,7 +52,7 @@ def _guessed(content: bytes, where: str) -> str:
     fitting = charset_normalizer.from_bytes(b" ".join(words), threshold=math.inf)
     western = any("cp1252" in match.could_be_from_charset for match in fitting)
     name = "cp1252" if western or not fitting else fitting[0].encoding
-    doubt(
+    warn_of_guess(
         f"{where} is not UTF-8, and was read as {'Windows-1252' if western else name}, which gives "
         f"{words[0][:40].decode(name, 'replace')!r}. If that is wrong, give {option('encoding')}."
     )

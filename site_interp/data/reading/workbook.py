@@ -13,13 +13,13 @@ from typing import Any
 
 import openpyxl
 
-from site_interp.data.reading.columns import Wanted, plain
-from site_interp.data.reading.options import (
+from site_interp.data.reading.columns import ColumnFinder, plain
+from site_interp.data.reading.limits import (
     MAX_COLUMNS,
     MAX_UNPACKED_BYTES,
-    doubt,
     option,
     require_rows,
+    warn_of_guess,
 )
 from site_interp.data.reading.splits import split_in, splits_among
 from site_interp.data.reading.tables import TOP, Numbered, Rows, from_grid, header_place
@@ -43,41 +43,43 @@ class _Cell:
             return str(self.cell.value).removesuffix(" 00:00:00")
 
 
-def read_workbook(content: bytes, wanted: Wanted, where: str) -> list[Rows]:
+def read_workbook(content: bytes, finder: ColumnFinder, where: str) -> list[Rows]:
     with _guarded(where):
         archive = zipfile.ZipFile(io.BytesIO(content))
         if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise TaskError(f"{where} unpacks to over {MAX_UNPACKED_BYTES // 10**9} GB, the limit.")
         parts = [name for name in archive.namelist() if name.startswith("xl/worksheets/sheet")]
         if any(_UNCOMPUTED.search(archive.open(name).read(10**6)) for name in parts):
-            doubt(f"{where} has formulas without results, which read as empty. Save it from Excel.")
+            warn_of_guess(
+                f"{where} has formulas without results, which read as empty. Save it from Excel."
+            )
         with warnings.catch_warnings(action="ignore"):  # about styles that openpyxl would drop
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-    sheets = _chosen(book.worksheets, wanted, where)
+    sheets = _chosen(book.worksheets, finder, where)
     found = []
     for sheet in sheets:
         place = f"{where}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else where
-        rows = from_grid(_grid(sheet, place), wanted, place, lambda cell, p=place: _spell(cell, p))  # type: ignore[misc]
+        rows = from_grid(_grid(sheet, place), finder, place, lambda cell, p=place: _spell(cell, p))  # type: ignore[misc]
         found.append(rows._replace(split=split_in(sheet.title) if len(sheets) > 1 else None))
     return found
 
 
-def _chosen(sheets: list[Any], wanted: Wanted, where: str) -> list[Any]:
+def _chosen(sheets: list[Any], finder: ColumnFinder, where: str) -> list[Any]:
     """The sheet that is asked for, the one that has the columns, or those named after splits."""
     titles = ", ".join(repr(sheet.title) for sheet in sheets)
-    if wanted.options.sheet is not None:
-        named = [sheet for sheet in sheets if plain(sheet.title) == plain(wanted.options.sheet)]
+    if finder.options.sheet is not None:
+        named = [sheet for sheet in sheets if plain(sheet.title) == plain(finder.options.sheet)]
         if not named:
-            raise TaskError(f"{where} has no sheet {wanted.options.sheet!r}; it has {titles}.")
+            raise TaskError(f"{where} has no sheet {finder.options.sheet!r}; it has {titles}.")
         return named[:1]
     tops = {sheet: list(itertools.islice(_grid(sheet, where), TOP)) for sheet in sheets}
     filled = [sheet for sheet in sheets if tops[sheet]] or sheets[:1]
-    fitting = [sheet for sheet in filled if header_place(tops[sheet], wanted) is not None] or filled
-    if wanted.answers and any(split_in(sheet.title) for sheet in fitting):
+    fitting = [sheet for sheet in filled if header_place(tops[sheet], finder) is not None] or filled
+    if finder.answers and any(split_in(sheet.title) for sheet in fitting):
         fitting = [sheet for sheet in filled if sheet in fitting or split_in(sheet.title)]
     fitting = [sheet for sheet in fitting if sheet.sheet_state == "visible"] or fitting
     splits = splits_among({sheet: sheet.title for sheet in fitting})
-    if len(fitting) == 1 or (wanted.answers and len(splits) == len(fitting)):
+    if len(fitting) == 1 or (finder.answers and len(splits) == len(fitting)):
         return fitting
     raise TaskError(f"{where} has the sheets {titles}. Give {option('sheet')}.")
 

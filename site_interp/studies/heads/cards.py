@@ -7,14 +7,14 @@ import torch
 
 from site_interp.data.heads import HeadCard, head_name, parse_head
 from site_interp.data.task import Task, by_name
-from site_interp.engine.exam import Exam
+from site_interp.edits.injection import Injection
 from site_interp.engine.inspection import direct_logits, last_token_attention
-from site_interp.engine.tokens import Prompter
+from site_interp.engine.questions import Questions
 from site_interp.errors import OptionError, TaskError
-from site_interp.interventions.injection import Injection
-from site_interp.studies.heads.baselines import neutral_means
-from site_interp.studies.requests import Failed, Probe
-from site_interp.studies.run import Run
+from site_interp.models.tokens import Prompter
+from site_interp.runs.requests import Failed, Probe
+from site_interp.runs.run import Run
+from site_interp.studies.heads.contrasts import neutral_means
 
 _ITEMS, _PROMOTED = 20, 8
 
@@ -44,10 +44,10 @@ def head_card(
     ]
 
     prompter = Prompter(model, own.template)
-    exam = Exam(
+    questions = Questions(
         task=named[task], template=own.template, split="valid", n_shots=shots, seed=run.seed
     )
-    prompt = exam.prompt(prompter, 0)
+    prompt = questions.prompt(prompter, 0)
     weights = last_token_attention(model, prompt, layer, run.token_budget)[index]
     logits = direct_logits(model, layer, index, own.embedding[layer, index], run.token_budget)
     best = logits[: len(prompter.tokenizer)].topk(_PROMOTED)

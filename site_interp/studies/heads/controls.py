@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import pandas as pd
 import torch
 
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
 from site_interp.data.task import Task
-from site_interp.interventions.injection import Embedding, Injection
+from site_interp.edits.injection import Embedding, Injection
+from site_interp.runs.requests import Failed, Fit, Probe, Trial
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.comparisons import labelled, prompted
-from site_interp.studies.heads.baselines import neutral_means, other_embeddings, shuffled_labels
+from site_interp.studies.heads.contrasts import neutral_means, other_embeddings, shuffled_labels
 from site_interp.studies.heads.sparse import DEFAULT, listed
 from site_interp.studies.intervals import Estimate, mean_of
-from site_interp.studies.requests import Failed, Fit, Probe, Trial
-from site_interp.studies.run import Run
 from site_interp.studies.summaries import compare
 
 CONTENT_ITEMS = 50

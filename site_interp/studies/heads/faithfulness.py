@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.task import Task
+from site_interp.edits.injection import Alpha, Injection, highest
 from site_interp.errors import OptionError, require_count
-from site_interp.interventions.injection import Alpha, Injection, highest
+from site_interp.runs.requests import Trial
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.comparisons import labelled, prompted
-from site_interp.studies.heads.baselines import neutral_means, same_layers
+from site_interp.studies.heads.contrasts import neutral_means, same_layers
 from site_interp.studies.heads.scores import EFFECT_ITEMS, builtin_scores
 from site_interp.studies.heads.sparse import DEFAULT, listed
-from site_interp.studies.requests import Trial
-from site_interp.studies.run import Run
 
 _CURVE = ["task", "score", "heads", "n", "accuracy", "least", "most"]
 _NECESSITY = ["task", "heads", "n", "intact", "chosen", "random", "least", "most", "p"]

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
-from site_interp.data.recipe import SEEDS
 from site_interp.data.task import Task
-from site_interp.interventions.injection import Injection
+from site_interp.edits.injection import Injection
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
+from site_interp.settings.recipe import SEEDS
 from site_interp.studies.heads.sparse import DEFAULT
 from site_interp.studies.heads.stability import Sets, kappa, seed_sets
-from site_interp.studies.run import Run
 from site_interp.studies.transfer import cross_task
 
 _PERMUTATIONS = 2000

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.task import Task
-from site_interp.interventions.function_vector import FunctionVector
-from site_interp.interventions.injection import Alpha
+from site_interp.edits.function_vector import FunctionVector
+from site_interp.edits.injection import Alpha
+from site_interp.runs.requests import Failed, Probe
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.heads.sparse import DEFAULT, listed
-from site_interp.studies.requests import Failed, Probe
-from site_interp.studies.run import Run
 
 EFFECT_ITEMS = 20
 

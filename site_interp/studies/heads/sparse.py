@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import pandas as pd
 
 from site_interp import display
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.task import Task, by_name
-from site_interp.interventions.injection import Injection
+from site_interp.edits.injection import Injection
+from site_interp.runs.requests import Failed, Fit, Probe, Trial, derived
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.comparisons import labelled, prompted
-from site_interp.studies.requests import Failed, Fit, Probe, Trial, derived
-from site_interp.studies.run import Run
 from site_interp.studies.summaries import compare, with_intervals
 
 DEFAULT = HeadSearch()

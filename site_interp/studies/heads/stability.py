@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from site_interp.data.head_search import HeadSearch
 from site_interp.data.heads import head_name
-from site_interp.data.recipe import SEEDS
 from site_interp.data.task import Task
+from site_interp.edits.injection import Injection
 from site_interp.errors import require_count
-from site_interp.interventions.injection import Injection
-from site_interp.studies.heads.baselines import shuffled_labels
+from site_interp.runs.requests import Fit
+from site_interp.runs.run import Run
+from site_interp.settings.head_search import HeadSearch
+from site_interp.settings.recipe import SEEDS
+from site_interp.studies.heads.contrasts import shuffled_labels
 from site_interp.studies.heads.sparse import DEFAULT, listed
-from site_interp.studies.requests import Fit
-from site_interp.studies.run import Run
 
 Sets = Bool[np.ndarray, "seed layer head"]
 

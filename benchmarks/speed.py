@@ -1,0 +1,271 @@
+"""Time the engine against the plain reference in one run, or measure its peak memory.
+
+    python -m benchmarks.speed
+    python -m benchmarks.speed --shape llama-3.1-8b --device cuda --dtype bfloat16
+    python -m benchmarks.speed --memory squad_val
+
+The engine does each job in full. The reference handles one prompt at a time, so its time is linear
+in the work: it does `--share` of each part of a job, once before the engine and once after, and its
+time is scaled up. `--share 1` runs whole fits, which takes over an hour on a CPU.
+"""
+
+import copy
+import math
+import platform
+import random
+import resource
+import statistics
+import sys
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Literal
+
+import torch
+import transformers as tf
+import tyro
+
+import site_interp as si
+from benchmarks.stages import products_alone, stages, timed
+from site_interp.engine.running import running
+from site_interp.methods.function_vectors import drawn_examples, indirect_effect
+from site_interp.models.loading import to_bridge
+from site_interp.models.placement import placement
+from site_interp.settings.recipe import TOKEN_BUDGET
+from tests.reference import Reference
+from tests.reference_baselines import probability
+
+QUIET = {"progress": False}
+ITEMS = 100
+RNG = random.Random(0)
+
+
+def sized(config, layers, heads, d_model, d_mlp, vocabulary):
+    sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": d_model}
+    sizes |= {"intermediate_size": d_mlp, "vocab_size": vocabulary, "max_position_embeddings": 8192}
+    return partial(config, num_key_value_heads=8, head_dim=128, **sizes)
+
+
+SHAPES = {
+    "llama-3.1-8b": sized(tf.LlamaConfig, 32, 32, 4096, 14336, 128256),
+    "llama-3.1-70b": sized(tf.LlamaConfig, 80, 64, 8192, 28672, 128256),
+    "qwen3-8b": sized(tf.Qwen3Config, 36, 32, 4096, 12288, 151936),
+    "qwen3-32b": sized(tf.Qwen3Config, 64, 64, 5120, 25600, 151936),
+    "small": sized(tf.LlamaConfig, 1, 8, 16, 32, 50304),  # for trying the benchmark itself
+}
+
+
+def scaled(job, items, share):
+    """The time of `job` on all the items, from its time on a random share of them."""
+    some = RNG.sample(items, math.ceil(share * len(items)))
+    return timed(lambda: job(some))[0] * len(items) / len(some)
+
+
+def plain_fit(reference, task, injection, share):
+    """The paper's recipe: 50 prompts, 400 steps, and validation at 8 checkpoints."""
+    t, alpha = injection.embedding, injection.alpha
+    prompts = [RNG.sample(task.train, 11) for _ in range(50)]
+    steps = [[(RNG.choice(task.train), t)] for _ in range(400)]
+    return (
+        scaled(reference.embedding, prompts, share)
+        + scaled(reference.train, steps, share)
+        + scaled(
+            lambda some: reference.validation_loss(some, t, alpha), task.valid[:100] * 8, share
+        )
+    )
+
+
+def race(job, theirs, mine):
+    """Time the reference before and after the engine, since a machine's speed drifts."""
+    before = theirs()
+    seconds, result = timed(mine)
+    reference = (before + theirs()) / 2
+    row(job, f"{reference:,.0f} s", f"{seconds:.1f} s", f"{reference / seconds:.1f}×")
+    return result
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def matrix_rate(module):
+    """FLOP/s of large square products, over some seconds."""
+    size = 4096 if module.device.type == "cpu" else 8192
+    x, times = torch.randn(size, size, dtype=module.dtype, device=module.device), []
+    while len(times) < 2 or sum(times) < 3:
+        times.append(timed(lambda: x @ x)[0])
+    return 2 * size**3 / statistics.median(times[1:])
+
+
+def share_of_peak(job, model, mine):
+    """Five runs, between large products. Only the products with the weights count as work."""
+    module, flops = model.original_model, []
+
+    def count(layer, args, output):
+        flops.append(2 * args[0].numel() * output.shape[-1])
+
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if type(layer).__name__ in ("Linear", "Conv1D"):
+                stack.enter_context(layer.register_forward_hook(count))
+        peaks, rates = [matrix_rate(module)], []
+        for _ in range(5):
+            flops.clear()
+            seconds = timed(mine)[0]
+            rates.append(sum(flops) / seconds)
+            peaks.append(matrix_rate(module))
+    rate, peak = statistics.mean(rates), statistics.mean(peaks)
+    row(job, f"{peak / 1e9:,.0f} GFLOP/s", f"{rate / 1e9:,.0f} GFLOP/s", f"{rate / peak:.0%}")
+
+
+def overhead(job, model, reference, injection, task):
+    """16 prompts, 20 new tokens each: the median of 10 pairs of runs, in alternating order."""
+    module, tokenizer = getattr(model, "original_model", model), copy.deepcopy(reference.tokenizer)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    prompts = [reference.query(x) for x, _ in task.test[:16]]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(module.device)
+    options = {"min_new_tokens": 20, "max_new_tokens": 20, "pad_token_id": tokenizer.eos_token_id}
+
+    def generate(injected):
+        with injection.attach(model) if injected else nullcontext():
+            module.generate(**batch, do_sample=False, **options)
+
+    generate(True)
+    orders = [(False, True), (True, False)] * 5
+    pairs = [{on: timed(partial(generate, on))[0] for on in order} for order in orders]
+    times = [f"{statistics.median(pair[on] for pair in pairs):.2f} s" for on in (False, True)]
+    row(job, *times, f"{statistics.median(pair[True] / pair[False] for pair in pairs):.3f}×")
+
+
+def race_effects(model, reference, task, means, share):
+    """Of the default's 25 prompts the engine does 10: each costs it as much as the first."""
+    drawn = [drawn_examples(task, task.valid, 10, 0, "effect", i) for i in range(10)]
+    prompts = [
+        tuple(reference.tokens(reference.prompt(d[-1][0], d[:-1]))[0].tolist()) for d in drawn
+    ]
+    targets = [(reference.first_token(x, reference.answer(x, y)),) for *_, (x, y) in drawn]
+    heads = means.shape[0] * means.shape[1]
+    alone = torch.eye(heads + 1)[:, 1:].view(-1, *means.shape[:2])
+    passes = [
+        (prompt, target, a) for prompt, target in zip(drawn, targets, strict=True) for a in alone
+    ]
+
+    def theirs(some):
+        for (*shots, (x, _)), (target,), alpha in some:
+            probability(reference, reference.prompt(x, shots), target, means, alpha)
+
+    def mine():
+        with running(model, TOKEN_BUDGET):
+            indirect_effect(model, means, prompts, targets, TOKEN_BUDGET)
+
+    race("FV's indirect effect", lambda: scaled(theirs, passes, share / 2), mine)
+
+
+def models(name, shape, device, dtype):
+    """A bridge and the reference, which share their weights."""
+    options = placement(device, dtype, None, None, None)
+    tokenizer = tf.AutoTokenizer.from_pretrained(name)
+    if shape is None:
+        plain = tf.AutoModelForCausalLM.from_pretrained(name, **options)
+    else:
+        torch.manual_seed(0)
+        with options["device_map"][""]:
+            plain = tf.AutoModelForCausalLM.from_config(SHAPES[shape](), dtype=options["dtype"])
+        plain.lm_head.weight.data[len(tokenizer) :] = 0  # tokens that have no text never win
+    module = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+    module.set_attn_implementation("eager")
+    return to_bridge(module, tokenizer), Reference(plain, tokenizer)
+
+
+def speed(model, reference, twelve, share):
+    module, task = model.original_model, twelve[0]
+    warm = si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET)
+    plain_fit(reference, task, warm, 1e-3)
+
+    print(module.dtype, module.device, platform.machine(), f"{torch.get_num_threads()} threads\n")
+    print("| Job | Against | Here | Ratio |\n| --- | --: | --: | --: |")
+    profile = {}
+
+    def fitting(name, tasks):
+        with stages() as profile[name]:
+            return si.fit_many(model, tasks, **QUIET)
+
+    def fit(name, tasks, each):
+        fitted = race(
+            name,
+            lambda: sum(plain_fit(reference, one, warm, each) for one in tasks),
+            lambda: fitting(name, tasks),
+        )
+        profile[name]["the steps' products alone"] = products_alone(module, len(tasks))
+        return fitted
+
+    own = fit("`fit`", [task], share)[task.name]  # `fit` is `fit_many` of one task
+    fitted = fit("`fit_many`", twelve, share / 4 if share < 1 else 1)  # twelve samples add up
+
+    def generate(items):
+        for x, _ in items:
+            reference.generate(reference.query(x), own.embedding, own.alpha, 20, cache=True)
+
+    def generating():
+        return scaled(generate, task.test[:ITEMS], share)
+
+    race("`evaluate`", generating, lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))
+
+    # Real α's, since how soon an answer goes wrong decides the cost: the twelve fits' checkpoints.
+    alphas = [i.checkpoints[step] for step in (400, 350, 300, 250, 200) for i in fitted.values()]
+    columns = {task.name: own} | {str(i): own.replace(alpha=a) for i, a in enumerate(alphas[:56])}
+    transfer = partial(si.transfer_matrix, model, [task], columns, limit=ITEMS, **QUIET)
+    race("`transfer_matrix`", lambda: len(columns) * generating(), transfer)
+    race_effects(model, reference, task, own.embedding, share)
+    overhead("attached to transformers", reference.model, reference, own, task)
+    overhead("attached to a bridge", model, reference, own, task)
+    prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
+    share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
+    share_of_peak("transfer", model, transfer)
+    for name, seconds in profile.items():
+        print(f"\n{name}:", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items()))
+
+
+def peak_memory(name, device, dtype, task_name, share):
+    model, task = si.load_model(name, device=device, dtype=dtype), si.load_task(task_name)
+
+    def report(job):
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(
+            f"{peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB after {job}",
+            flush=True,
+        )
+
+    report("loading")
+    recipe = {"n_prompts": math.ceil(50 * share), "steps": math.ceil(400 * share)}
+    recipe["n_valid"] = math.ceil(100 * share)
+    injection = si.fit(model, task, **recipe, **QUIET)
+    report(f"fit with {recipe}")
+    for limit in (100, 200):
+        si.evaluate(model, task, injection, limit=limit, **QUIET)
+        report(f"evaluate on {limit} items")
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M",
+    shape: Literal[tuple(SHAPES)] | None = None,
+    device: str | None = None,
+    dtype: str = "float32",
+    share: float = 0.04,
+    memory: str | None = None,
+):
+    """Time the engine against the plain reference, or measure its peak memory.
+
+    Args:
+        shape: Time random weights of this shape, with the model's tokenizer.
+        share: How much of each job the reference does; with --memory, how much of the recipe runs.
+        memory: Instead of timing, print the process's peak memory on this task.
+    """
+    if memory:
+        peak_memory(model, device, dtype, memory, share)
+    else:
+        print(shape or model, end=" ")
+        speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

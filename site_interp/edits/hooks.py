@@ -1,0 +1,152 @@
+"""Capture and injection as ordinary TransformerLens hooks.
+
+store = {}
+model.run_with_hooks(tokens, fwd_hooks=capture_hooks(store, model.cfg.n_layers))
+model.run_with_hooks(tokens, fwd_hooks=injection_hooks(embedding, alpha))
+"""
+
+from collections.abc import MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from site_interp.edits.padding import last_positions
+from site_interp.edits.protocol import Hook, Positions
+from site_interp.errors import ModelMismatchError, OptionError
+
+Z = Float[Tensor, "batch pos head d_head"]
+Residual = Float[Tensor, "batch pos d_model"]
+
+
+def z_name(layer: int) -> str:
+    return f"blocks.{layer}.attn.hook_z"
+
+
+def residual_name(layer: int) -> str:
+    """Of a block's output."""
+    return f"blocks.{layer}.hook_out"
+
+
+def blend(
+    z: Float[Tensor, "*rows head d_head"],
+    embedding: Float[Tensor, "*#rows head d_head"],
+    alpha: Float[Tensor, "*#rows head"],
+) -> Float[Tensor, "*rows head d_head"]:
+    """(1 − α)·z + α·embedding, computed in α's precision and returned in z's."""
+    if z.shape[-2:] != embedding.shape[-2:]:
+        raise ModelMismatchError(
+            f"The embedding has (heads, d_head) = {tuple(embedding.shape[-2:])}, "
+            f"but the model has {tuple(z.shape[-2:])}."
+        )
+    gate = alpha.to(z.device).unsqueeze(-1)
+    return ((1 - gate) * z + gate * embedding.to(z.device)).to(z.dtype)
+
+
+def inject_hook(
+    z: Z,
+    hook: Any,
+    *,
+    embedding: Float[Tensor, "*batch head d_head"],
+    alpha: Float[Tensor, "*batch head"],
+    positions: Positions = None,
+) -> Z:
+    """Blend one layer's embedding into each row's position (by default its last real token)."""
+    where = _locate(z, hook, positions)
+    return z.index_put(where, blend(z[where], embedding, alpha))
+
+
+def add_hook(
+    x: Residual, hook: Any, *, vector: Float[Tensor, " d_model"], positions: Positions = None
+) -> Residual:
+    """Add a vector at each row's position (by default its last real token)."""
+    where = _locate(x, hook, positions)
+    return x.index_put(where, shift(x[where], vector))
+
+
+def shift(
+    x: Float[Tensor, "*rows d_model"], vector: Float[Tensor, "*#rows d_model"]
+) -> Float[Tensor, "*rows d_model"]:
+    """x + vector, computed in the vector's precision and returned in x's."""
+    if x.shape[-1] != vector.shape[-1]:
+        raise ModelMismatchError(
+            f"The vector has d_model = {vector.shape[-1]}, but the model has {x.shape[-1]}."
+        )
+    return (x + vector.to(x.device)).to(x.dtype)
+
+
+def capture_hook(
+    z: Z,
+    hook: Any,
+    *,
+    store: MutableMapping[int, Float[Tensor, "batch head d_head"]],
+    layer: int,
+    positions: Positions = None,
+) -> None:
+    """Put the heads' outputs at each row's position, or last real token, in `store[layer]`."""
+    store[layer] = z[_locate(z, hook, positions)].detach()
+
+
+def injection_hooks(
+    embedding: Float[Tensor, "*batch layer head d_head"],
+    alpha: Float[Tensor, "*batch layer head"],
+    *,
+    positions: Positions = None,
+) -> list[Hook]:
+    """`inject_hook` on every layer, for one forward pass. Gradients reach both tensors.
+
+    Either may have a leading dimension, to give each row its own.
+    """
+    layers = enumerate(zip(embedding.unbind(-3), alpha.unbind(-2), strict=True))
+    return [
+        (z_name(layer), partial(inject_hook, embedding=t, alpha=a, positions=positions))
+        for layer, (t, a) in layers
+    ]
+
+
+def capture_hooks(
+    store: MutableMapping[int, Float[Tensor, "batch head d_head"]],
+    n_layers: int,
+    *,
+    positions: Positions = None,
+) -> list[Hook]:
+    """`capture_hook` on every layer."""
+    return [
+        (z_name(layer), partial(capture_hook, store=store, layer=layer, positions=positions))
+        for layer in range(n_layers)
+    ]
+
+
+def per_token_hooks(
+    embeddings: Float[Tensor, "embedding layer head d_head"],
+    which: Int[Tensor, "batch pos"],
+    alpha: Float[Tensor, "batch pos layer head"],
+) -> list[Hook]:
+    """Inject at every token of a pass, each with its own α and its own one of the embeddings."""
+
+    def inject(z: Z, hook: Any, *, layer: int, gates: Float[Tensor, "batch pos head"]) -> Z:
+        return blend(z, embeddings[which, layer], gates)
+
+    return [
+        (z_name(layer), partial(inject, layer=layer, gates=gates))
+        for layer, gates in enumerate(alpha.unbind(-2))
+    ]
+
+
+def _locate(
+    z: Z | Residual, hook: Any, positions: Positions
+) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
+    batch, length = z.shape[:2]
+    columns = torch.as_tensor(
+        last_positions(hook, batch, length) if positions is None else positions
+    )
+    if columns.shape not in ((), (batch,)) or columns.is_floating_point():
+        raise OptionError(f"positions must be one index, or one for each of the {batch} rows.")
+    if columns.min() < -length or columns.max() >= length:
+        raise OptionError(
+            f"positions {columns.tolist()} lie outside a pass of {length} tokens. These hooks are "
+            "for one forward pass; to generate, use `with injection.attach(model):`."
+        )
+    return torch.arange(batch, device=z.device), columns.to(z.device).expand(batch)

@@ -1,0 +1,88 @@
+"""What is asked of a model: some items of a task, as prompts."""
+
+import warnings
+from dataclasses import dataclass
+
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.data.sampling import demonstrations
+from site_interp.data.scoring import Scorer
+from site_interp.data.task import Task, require_task
+from site_interp.data.templates import Template
+from site_interp.errors import TaskError, TaskWarning, require_count
+from site_interp.models.tokens import Prompter, Tokens
+from site_interp.settings.recipe import MAX_NEW_TOKENS
+
+_SPARE = 5  # tokens past the longest answer: for its line's end, and for other ways to spell it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Questions:
+    """The items of a task that are asked, and how."""
+
+    task: Task
+    template: Template
+    split: str = "test"
+    limit: int | None = None
+    n_shots: int = 0
+    demo_sets: int | None = None
+    seed: int = 0
+    max_new_tokens: int | None = None
+    """None is the usual limit, or more where the answers need it."""
+
+    def __post_init__(self) -> None:
+        require_task(self.task)
+        require_count("n_shots", self.n_shots, 0)
+        require_count("seed", self.seed, 0)
+        for name in ("max_new_tokens", "demo_sets"):
+            require_count(name, 1 if getattr(self, name) is None else getattr(self, name))
+
+    def scorers(self) -> list[Scorer]:
+        scorers = [Scorer.of(self.task, y) for _, y in self.task.items(self.split, self.limit)]
+        for number, scorer in enumerate(scorers, start=1):
+            if "\n" in scorer.target:
+                raise TaskError(
+                    f"{self._label(number)} has a line break in its answer, but answers are read "
+                    "up to the end of their first line."
+                )
+        return scorers
+
+    def token_limit(self, prompter: Prompter) -> int:
+        """How far answers are decoded. No answer is silently out of reach.
+
+        The paper's tasks keep its limit, so that their scores compare with the paper's.
+        """
+        limit = self.max_new_tokens or MAX_NEW_TOKENS
+        lengths = {
+            number: len(prompter.answer_tokens(example))
+            for number, example in enumerate(self.task.items(self.split, self.limit), start=1)
+            if len(example.output.encode()) + _SPARE >= limit
+        }
+        if self.max_new_tokens is None and not self.task.paper_scoring:
+            return max([limit, *(length + _SPARE for length in lengths.values())])
+        if long := [number for number, length in lengths.items() if length > limit]:
+            warnings.warn(
+                f"{self._label(long[0])} has an answer of {lengths[long[0]]} tokens, and decoding "
+                f"stops after {limit}. Such answers ({len(long)}) count as wrong; a higher "
+                "max_new_tokens lets them be reached.",
+                TaskWarning,
+                stacklevel=2,
+            )
+        return limit
+
+    def prompt(self, prompter: Prompter, item: int, new_tokens: int = 1) -> Tokens:
+        number = item % self.demo_sets if self.demo_sets else item
+        shots = demonstrations(self.task, self.n_shots, self.seed, number)
+        text = prompter.text(self.task.items(self.split)[item].input, shots)
+        label = f"{self._label(item + 1)}, as a {self.n_shots}-shot prompt,"
+        return prompter.encode(text, label, new_tokens)
+
+    def check(self, model: TransformerBridge) -> None:
+        """Raise whatever sitting the questions would."""
+        prompter = Prompter(model, self.template)
+        limit = self.token_limit(prompter)
+        for item in range(len(self.scorers())):
+            self.prompt(prompter, item, limit)
+
+    def _label(self, number: int) -> str:
+        return f"{self.task.name}, {self.split} example {number}"

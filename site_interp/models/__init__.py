@@ -1,0 +1,1 @@
+"""Loading a model, knowing it by its content, and borrowing it for a job."""

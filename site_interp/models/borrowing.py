@@ -1,0 +1,121 @@
+"""Borrowing a model, and giving it back as it was."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.edits.following import lock_of, remove_hook
+from site_interp.edits.offloaded import execution_device
+from site_interp.edits.padding import watch_padding
+from site_interp.edits.protocol import Hook
+from site_interp.errors import ModelError, OptionError
+
+_LIBRARIES = {
+    "site_interp",
+    "transformer_lens",
+    "transformers",
+    "accelerate",
+    "bitsandbytes",
+    "peft",
+}
+_PREPARED = "_site_interp_prepared"
+_POINTS = "_site_interp_hook_points"
+
+
+def require_bridge(model: object) -> None:
+    if not isinstance(model, TransformerBridge):
+        raise ModelError(
+            f"Expected a TransformerLens bridge, not a {type(model).__name__}; see load_model."
+        )
+
+
+def input_device(model: TransformerBridge) -> torch.device:
+    return execution_device(model.original_model.get_input_embeddings())
+
+
+def model_dtype(model: TransformerBridge) -> torch.dtype:
+    """That of the activations, whether or not the weights are quantised."""
+    return model.original_model.get_input_embeddings().weight.dtype
+
+
+@contextmanager
+def frozen(model: TransformerBridge) -> Iterator[None]:
+    """Evaluation mode and no gradients for the weights; both are restored one by one.
+
+    Other threads that want to borrow the model wait until the block ends.
+    """
+    require_bridge(model)
+    roots = (model, model.original_model)
+    with lock_of(model):
+        prepare(model)
+        training = [module for root in roots for module in root.modules() if module.training]
+        trainable = [w for root in roots for w in root.parameters() if w.requires_grad]
+        try:
+            for module in training:
+                module.training = False
+            for weight in trainable:
+                weight.requires_grad_(False)
+            yield
+        finally:
+            for module in training:
+                module.training = True
+            for weight in trainable:
+                weight.requires_grad_(True)
+
+
+def prepare(model: TransformerBridge) -> None:
+    """What every bridge needs once, whoever booted it."""
+    if _PREPARED in vars(model):
+        return
+    watch_padding(model)
+    for module in model.original_model.modules():
+        # On such a processor bitsandbytes repacks NF4 weights for a kernel that has no backward.
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    vars(model)[_PREPARED] = True
+
+
+def hook_points(model: TransformerBridge) -> dict[str, HookPoint]:
+    """`model.hook_dict`, kept: resolving its aliases anew would slow every one-token step."""
+    if _POINTS not in vars(model):
+        vars(model)[_POINTS] = model.hook_dict
+    return vars(model)[_POINTS]
+
+
+@contextmanager
+def hooked(model: TransformerBridge, hooks: Iterable[Hook]) -> Iterator[None]:
+    """Add forward hooks, and remove those alone afterwards."""
+    with ExitStack() as stack:
+        for name, function in hooks:
+            if not isinstance(name, str):
+                stack.enter_context(model.hooks(fwd_hooks=[(name, function)]))
+                continue
+            point = hook_points(model).get(name) or model.hook_dict.get(name)
+            if point is None:
+                raise OptionError(f"The model has no hook point {name!r}; see model.hook_dict.")
+            try:
+                model.check_hooks_to_add(point, name, function)
+            except ValueError as error:
+                raise OptionError(str(error)) from error
+            stack.callback(remove_hook, point, point.add_hook(function))
+        yield
+
+
+def foreign_hook(model: TransformerBridge) -> str | None:
+    """Where the user has put a hook, of TransformerLens's kind or of torch's."""
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return "on every torch module"
+    for point in hook_points(model).values():
+        if point._forward_hooks or point._forward_pre_hooks or point._backward_hooks:
+            return f"on {point.name}"
+    for name, module in model.original_model.named_modules():
+        tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+        for hook in (hook for table in tables for hook in table.values()):
+            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+            if home.partition(".")[0] not in _LIBRARIES:
+                return f"on {name.replace('._original_component', '') or 'the model'}"
+    return None

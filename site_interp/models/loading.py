@@ -1,0 +1,163 @@
+"""Loading a model as a TransformerLens bridge."""
+
+import copy
+import os
+import tempfile
+import weakref
+from typing import Any
+
+import torch
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+from transformers.utils import find_adapter_config_file, is_peft_available
+
+from site_interp.edits.architecture import head_shape
+from site_interp.edits.offloaded import execution_device
+from site_interp.errors import MEMORY_ADVICE, ModelError, OutOfMemoryError, ran_out_of_memory
+from site_interp.files import PathLike, require_path
+from site_interp.hub import first_line
+from site_interp.models.borrowing import prepare, require_bridge
+from site_interp.models.load_errors import SUPPORTED, explained
+from site_interp.models.placement import DeviceMap, MaxMemory, placement
+from site_interp.models.preflight import check_adapters
+from site_interp.models.recompute import recompute_transient_weights
+from site_interp.models.tokens import Vocabulary, remember_tokenizer
+
+
+@torch.inference_mode(False)  # or no gradient could pass its weights
+def load_model(
+    name: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "float32",
+    device_map: DeviceMap | None = None,
+    max_memory: MaxMemory | None = None,
+    quantization: str | None = None,
+) -> TransformerBridge:
+    """A frozen bridge from a Hugging Face name or a folder.
+
+        model = load_model("HuggingFaceTB/SmolLM2-135M")
+        large = load_model(name, dtype="bfloat16", device_map="auto", quantization="nf4")
+
+    `device` defaults to CUDA, then MPS, then the CPU. `dtype` is float32 or bfloat16. In place of
+    `device`, a `device_map` spreads the model over GPUs, the CPU and disk, within `max_memory`;
+    both are those of transformers. `quantization="nf4"` holds the blocks' weights in 4 bits.
+    """
+    require_path("A model", name)
+    source = os.path.expanduser(name)
+    options = placement(device, dtype, device_map, max_memory, quantization)
+    with explained(source), torch.random.fork_rng(devices=[]):
+        config = _config(source)
+        if quantization and getattr(config, "quantization_config", None):
+            raise ModelError(
+                f"{source} is quantised already. Leave quantization off, or load the original."
+            )
+        config = config.get_text_config()
+        if quantization and (
+            hasattr(config, "num_local_experts") or hasattr(config, "num_experts")
+        ):
+            from site_interp.models.experts import METHOD
+
+            options["quantization_config"].quant_method = METHOD
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # For offloaded weights that cannot be read from the checkpoint as they are.
+        spill = tempfile.TemporaryDirectory(prefix="site-interp-")
+        module, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            output_loading_info=True,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            offload_folder=spill.name,
+            **options,
+        )
+        weakref.finalize(module, spill.cleanup)
+        _require_whole(source, report)
+    recompute_transient_weights(module)
+    model = to_bridge(module, tokenizer)
+    check_adapters(model)
+    return model
+
+
+def _require_whole(source: str, report: dict[str, Any]) -> None:
+    """transformers fills in missing weights at random, and without peft skips an adapter."""
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}, which "
+            "would be random. Save the whole causal language model."
+        )
+    if not is_peft_available() and find_adapter_config_file(source):
+        raise ModelError(f"{source} has an adapter, which needs peft: pip install peft.")
+
+
+def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
+    """What a `Prompter` needs: of a name or folder, all but the weights. A bridge has it."""
+    if isinstance(model, Vocabulary):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        require_bridge(model)
+        return model
+    source = os.path.expanduser(model)
+    with explained(source):
+        config = _config(source)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return Vocabulary.of(tokenizer, tokenizer, config, config)
+
+
+def load_shape(name: PathLike) -> tuple[int, int, int]:
+    """Layers, heads and d_head, without the weights."""
+    source = os.path.expanduser(name)
+    with explained(source):
+        return head_shape(_config(source))
+
+
+def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:
+    """Wrap a transformers model, in place.
+
+    `boot_transformers` is avoided, because on a multimodal checkpoint it can install packages.
+    """
+    name = module.config.name_or_path or type(module).__name__
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = build_bridge_from_module(
+                module,
+                type(module).__name__,
+                hf_config=copy.deepcopy(module.config),
+                tokenizer=copy.deepcopy(tokenizer),
+                model_name=name,
+            )
+    except (ValueError, RuntimeError) as error:
+        if ran_out_of_memory(error):
+            raise OutOfMemoryError(f"{name} does not fit in memory. {MEMORY_ADVICE}") from error
+        raise ModelError(
+            f"TransformerLens cannot wrap {name} ({type(module).__name__}): "
+            f"{first_line(error)[:200]} {SUPPORTED}"
+        ) from error
+    if len(getattr(module, "hf_device_map", ())) > 1 and hasattr(model, "ln_final"):
+        place = execution_device(model.ln_final)  # the bridge may compute it past accelerate's hook
+        model.ln_final.register_forward_pre_hook(lambda _, args: (args[0].to(place), *args[1:]))
+    remember_tokenizer(model, tokenizer)
+    prepare(model)
+    model.eval()
+    for parameter in (*model.parameters(), *module.parameters()):
+        parameter.requires_grad_(False)
+    return model
+
+
+def _config(source: str) -> Any:
+    """Read first, so that an unsupported model is refused before its weights are downloaded."""
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(
+            f"{source} is a {config.model_type} model, and no causal language model. {SUPPORTED}"
+        )
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+    if kind not in SUPPORTED_ARCHITECTURES:
+        raise ModelError(f"TransformerLens does not support {source} ({kind}). {SUPPORTED}")
+    return config

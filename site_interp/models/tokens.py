@@ -1,0 +1,193 @@
+"""From text to tokens and back, as the checkpoint's own tokenizer would have it.
+
+A bridge's tokenizer always adds BOS and `to_tokens` truncates, so neither is used as it stands.
+"""
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoTokenizer
+
+from site_interp.data.task import Example
+from site_interp.data.templates import Template
+from site_interp.errors import ContextError, ModelError, OptionError
+from site_interp.settings.recipe import MAX_NEW_TOKENS
+
+Tokens = tuple[int, ...]
+_CHARACTERS = 12  # over twice what a token of usual text has
+_REMEMBERED = "_site_interp_tokenizer"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """All of a model that prompts depend on."""
+
+    tokenizer: Any
+    leading: Tokens
+    """The special tokens that the checkpoint puts before a text."""
+    context: int
+    end_tokens: frozenset[int]
+    config: Any
+
+    @classmethod
+    def of(cls, tokenizer: Any, original: Any, config: Any, generation: Any) -> "Vocabulary":
+        """`original` is the tokenizer as it was before TransformerLens changed it."""
+        ends = getattr(generation, "eos_token_id", None)
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+        return cls(tokenizer, _leading_tokens(original), context, frozenset(ends) - {None}, config)
+
+
+def remember_tokenizer(model: TransformerBridge, tokenizer: Any) -> None:
+    """Keep the tokenizer as it was before TransformerLens changed it."""
+    vars(model)[_REMEMBERED] = (tokenizer, tokenizer)
+
+
+class Prompter:
+    """Writes and tokenizes one template's prompts for one model."""
+
+    def __init__(self, model: TransformerBridge | Vocabulary, template: Template) -> None:
+        own = vocabulary_of(model)
+        self.template, self.tokenizer, self.end_tokens = template, own.tokenizer, own.end_tokens
+        self.context, self._limit = own.context or sys.maxsize, "the model's context holds"
+        if (steady := _steady_length(own.config)) < self.context:
+            self.context = steady
+            self._limit = "this model's RoPE changes with the length, and prompts are exact up to"
+        self.leading = () if template.chat else own.leading  # a chat template writes its own
+        if template.bos is not None:
+            if template.bos and self.tokenizer.bos_token_id is None:
+                raise OptionError("bos=True, but this tokenizer has no BOS token.")
+            self.leading = (self.tokenizer.bos_token_id,) if template.bos else ()
+        self._written: dict[str, str] = {}
+        self._gap = template.gap_for(self.tokenizer)
+
+    def text(self, query: str, demonstrations: Iterable[Example] = ()) -> str:
+        return self.template.prompt(
+            query, demonstrations, written=self.written, tokenizer=self.tokenizer
+        )
+
+    def tokens(self, prompt: str) -> Tokens:
+        """With the leading special tokens, unless the text already starts with them."""
+        tokens = self._plain(prompt)
+        return tokens if tokens[: len(self.leading)] == self.leading else self.leading + tokens
+
+    def encode(self, prompt: str, label: str, new_tokens: int = 1) -> Tokens:
+        """A prompt's tokens, if the context has room for them and for `new_tokens` of answer."""
+        if new_tokens > self.context:
+            raise ContextError(
+                f"{label} has no room for an answer of {new_tokens} tokens: {self._limit} "
+                f"{self.context}. Lower max_new_tokens (--max-new-tokens)."
+            )
+        start = prompt[: _CHARACTERS * self.context]  # tokenizing megabytes takes gigabytes
+        tokens = self.tokens(start)
+        if start != prompt and len(tokens) <= 2 * self.context:
+            start, tokens = prompt, self.tokens(prompt)
+        if not tokens:
+            raise OptionError(f"{label} is empty.")
+        if len(tokens) + new_tokens - 1 > self.context:
+            count = len(tokens) if start == prompt else f"over {len(tokens)}"
+            answer = f" and up to {new_tokens} for its answer" if new_tokens > 1 else ""
+            cure = "Use fewer shots or shorter inputs."
+            if len(tokens) <= self.context and new_tokens > MAX_NEW_TOKENS:
+                cure = "Lower max_new_tokens (--max-new-tokens), or use shorter prompts."
+            raise ContextError(
+                f"{label} has {count} tokens{answer}, but {self._limit} {self.context}. {cure}"
+            )
+        return tokens
+
+    def pieces(self, tokens: Iterable[int]) -> list[str]:
+        """Each token's own text."""
+        return [self.tokenizer.decode([t], clean_up_tokenization_spaces=False) for t in tokens]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def written(self, answer: str) -> str:
+        """An answer after the template's space, unless that space would be a token by itself."""
+        if answer not in self._written:
+            spaced = self._gap + answer.strip()
+            first = self._continuation(self.text("a"), spaced)[:1]
+            self._written[answer] = (
+                spaced if self.tokenizer.decode(first).strip() else answer.strip()
+            )
+        return self._written[answer]
+
+    def answer_tokens(self, example: Example) -> Tokens:
+        """The tokens that should follow the example's zero-shot prompt."""
+        return self._continuation(self.text(example.input), self.written(example.output))
+
+    def targets(self, example: Example, loss: str) -> Tokens:
+        """The tokens that a loss reads. A line ends as it does in a demonstration."""
+        answer = self.answer_tokens(example)
+        if loss != "line":
+            return answer if loss == "answer" else answer[:1]
+        shown, written = self.text("a", [Example("a", "<y>")]), self.written(example.output)
+        after = shown.rpartition("<y>")[2].lstrip(" ")
+        return answer + self._continuation(self.text(example.input) + written, after)[:1]
+
+    def _continuation(self, prompt: str, answer: str) -> Tokens:
+        """The tokens of prompt + answer beyond the prompt's.
+
+        Where the two merge (`:` and `(` into `:(`), the model still sees the prompt's own last
+        token, so the answer is tokenized after some text that it does not merge with. Tokenizing
+        it alone is the last resort, since SentencePiece would put a space before it.
+        """
+        for before in (prompt, "\n", "0"):
+            head, whole = self._plain(before), self._plain(before + answer)
+            if len(whole) > len(head) and whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._plain(answer)
+
+    def _plain(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _steady_length(config: Any) -> int:
+    """Past this length LongRoPE turns all of a pass's tokens otherwise, cached ones apart."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(own for own in rope.values() if isinstance(own, dict))]
+    long = [own for own in kinds if own.get("rope_type") == "longrope"]
+    return min((own["original_max_position_embeddings"] for own in long), default=sys.maxsize)
+
+
+def vocabulary_of(model: TransformerBridge | Vocabulary) -> Vocabulary:
+    if isinstance(model, Vocabulary):
+        return model
+    if _REMEMBERED not in vars(model):
+        tokenizer = model.tokenizer
+        if tokenizer is None:
+            raise ModelError("This bridge has no tokenizer; boot it with tokenizer=.")
+        try:
+            original = AutoTokenizer.from_pretrained(tokenizer.name_or_path)
+        except (OSError, ValueError):
+            original = tokenizer
+            warnings.warn(
+                "The bridge's tokenizer has no checkpoint to say whether prompts start with BOS, "
+                "so the bridge decides. Template(..., bos=) overrides that.",
+                stacklevel=2,
+            )
+        vars(model)[_REMEMBERED] = (tokenizer, original)
+    module, (tokenizer, original) = model.original_model, vars(model)[_REMEMBERED]
+    # The user may set the bridge's chat template at any time, and the bridge may have lost it.
+    chat = getattr(model.tokenizer, "chat_template", None) or original.chat_template
+    if chat != tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat
+    own = Vocabulary.of(
+        tokenizer, original, module.config, getattr(module, "generation_config", None)
+    )
+    return own if own.context else replace(own, context=model.cfg.n_ctx)
+
+
+def _leading_tokens(tokenizer: Any) -> Tokens:
+    plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    if not plain:
+        raise ModelError("The tokenizer turns text into no tokens. Are its files missing?")
+    return tuple(full[: full.index(plain[0])])

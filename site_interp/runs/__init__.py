@@ -1,0 +1,1 @@
+"""The run folder: results that are computed once, here or on Ray. It knows no question."""

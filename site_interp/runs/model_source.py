@@ -1,0 +1,183 @@
+"""A run's model: known by its content, and loaded only when there is work for it.
+
+Results are keyed by a digest of all that the model is. That digest needs the model, so the folder
+notes it beside a cheap stamp of the model's files. While the stamp is unchanged, or the files are
+not on this machine, the note stands in for the model.
+
+Format 1 keyed results by a sample of the model, which misses some changes. In a folder that began
+in that format, each such key has one owner: the first model that is seen with it. Any other model
+with the same sample gets its own key.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from site_interp.edits.architecture import head_shape
+from site_interp.edits.following import is_attached, lock_of
+from site_interp.errors import ModelError, OptionError, StorageError
+from site_interp.files import digest
+from site_interp.models.borrowing import foreign_hook
+from site_interp.models.fingerprints import Fingerprint, file_digest, file_stamp, memory_stamp
+from site_interp.models.loading import load_model, load_shape
+from site_interp.models.placement import to_dtype
+from site_interp.runs.folder import Folder
+
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
+
+
+class ModelSource:
+    def __init__(
+        self,
+        folder: Folder,
+        model: Any,
+        loading: dict[str, Any],
+        check_shape: Callable[[int, int], None],
+    ) -> None:
+        """`loading` holds the options of `load_model`. `check_shape` runs before weights load."""
+        self._folder, self._loading, self._check_shape = folder, loading, check_shape
+        named = isinstance(model, str | os.PathLike)
+        if not named:
+            check_shape(*head_shape(model)[:2])
+        self.name: str = os.fspath(model) if named else model.cfg.model_name
+        self._note = note_key(self.name, loading["dtype"], loading["quantization"])
+        self._bridge = None if named else model
+        self._key: str | None = None
+        self._keys_by_stamp: dict[str, str] | None = None if named else {}
+        """Kept once the user holds the model, and so can edit it."""
+
+    @property
+    def key(self) -> str:
+        if self.known_key() is None and self._bridge is None:
+            self._load()
+        elif self._key is None:
+            self.refresh()
+        assert self._key is not None
+        return self._key
+
+    def known_key(self) -> str | None:
+        """The key, if it can be had without the model."""
+        if self._key is None and self._bridge is None:
+            note = self._folder.read("models", self._note)
+            if note and file_stamp(self.name) in (None, note["stamp"]):
+                self._key = note["key"]
+                if "content" not in note and not self._folder.read("owners", note["key"]):
+                    self._remember_files(note["key"])
+        return self._key
+
+    def refresh(self) -> None:
+        """Before each request: refuse hooks, and follow any edit of a model that the user holds."""
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise OptionError("A Run cannot key results by autocast. Give it a dtype instead.")
+        if self._bridge is None or self._keys_by_stamp is None:
+            return
+        with lock_of(self._bridge):
+            if where := "`attach`" if is_attached(self._bridge) else foreign_hook(self._bridge):
+                raise OptionError(
+                    f"The model has a hook ({where}), and a Run would store what it gives as the "
+                    "plain model's result. Take it off, and pass your change in a Trial or Probe."
+                )
+            stamp = memory_stamp(self._bridge)
+            if stamp not in self._keys_by_stamp:
+                self._keys_by_stamp[stamp] = self._key_of(Fingerprint.of(self._bridge), None)
+            self._key = self._keys_by_stamp[stamp]
+
+    def lend(self) -> "TransformerBridge":
+        """The model, for code that might change it."""
+        bridge = self.bridge
+        if self._keys_by_stamp is None:
+            self._keys_by_stamp = {memory_stamp(bridge): self.key}
+        return bridge
+
+    @property
+    def loaded(self) -> bool:
+        return self._bridge is not None
+
+    def unload(self) -> None:
+        """Let go of a model that was loaded by name."""
+        self._bridge = None
+
+    @property
+    def bridge(self) -> "TransformerBridge":
+        return self._load() if self._bridge is None else self._bridge
+
+    def _load(self) -> "TransformerBridge":
+        self._check_shape(*load_shape(self.name)[:2])
+        bridge = load_model(self.name, **self._loading)
+        note, stamp = self._folder.read("models", self._note), file_stamp(self.name)
+        if note and stamp and note["stamp"] == stamp and "content" in note:
+            self._settle(note["key"])
+        else:
+            self._identify(Fingerprint.of(bridge), stamp)
+        self._bridge = bridge
+        return bridge
+
+    def admits(self, fingerprint: Fingerprint, stamp: str | None) -> bool:
+        """Whether another machine's model is this run's. If none is known yet, it becomes that."""
+        if self.known_key() is None:
+            self._identify(fingerprint, stamp)
+        return self._key == self._key_of(fingerprint, stamp)
+
+    def _identify(self, fingerprint: Fingerprint, stamp: str | None) -> None:
+        key = self._key_of(fingerprint, stamp)
+        note = {"name": self.name, "stamp": stamp, "key": key, "content": fingerprint.content}
+        with suppress(StorageError):  # a read-only folder can still be read
+            self._folder.write("models", self._note, note)
+        self._settle(key)
+
+    def use_key(self, key: str) -> None:
+        """For a worker, whose scratch folder must use the keys of the driver's."""
+        self._key = key
+
+    def _settle(self, key: str) -> None:
+        if self._key not in (None, key):
+            raise ModelError(
+                f"{self.name} has changed since this folder's results were stored. Run the "
+                "command again to compute them for the model as it is now."
+            )
+        self._key = key
+
+    def _key_of(self, fingerprint: Fingerprint, stamp: str | None) -> str:
+        content, sample = fingerprint
+        note = (self._folder.read("models", self._note) if stamp else None) or {}
+        if note.get("content") == content:
+            return note["key"]
+        if not self._folder.began_in_format_1:
+            return content
+        # A note of format 1 has the old key, which other library versions would not give again.
+        noted = bool(note) and "content" not in note
+        old = note["key"] if noted else sample
+        owner = self._folder.read("owners", old) or {}
+        if "content" in owner:
+            return old if owner["content"] == content else content
+        if noted and note["stamp"] == stamp:
+            owns = True
+        elif noted and "files" in owner:
+            owns = owner["files"] == file_digest(self.name)
+        elif owns := old == sample:
+            warnings.warn(
+                f"An earlier release began {self._folder.root}, and knew models by a sample of "
+                f"their weights. Any results that it holds for {self.name} are reused. If you have "
+                "edited that model's weights or chat template since, use a new folder.",
+                stacklevel=2,
+            )
+        if not owns:
+            return content
+        with suppress(StorageError):
+            self._folder.write("owners", old, {"content": content})
+        return old
+
+    def _remember_files(self, sample: str) -> None:
+        """So that a later copy of the model's files can be told from a later edit."""
+        if os.access(self._folder.root, os.W_OK) and (files := file_digest(self.name)):
+            self._folder.write("owners", sample, {"files": files})
+
+
+def note_key(name: str, dtype: str, quantization: str | None) -> str:
+    precision = str(to_dtype(dtype)).removeprefix("torch.")
+    return digest(name, precision, *filter(None, [quantization]))[:32]

@@ -1,0 +1,198 @@
+"""Embeddings, fits and evaluations that are computed once and then read from a folder."""
+
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import torch
+
+from site_interp.data.task import Task, by_name
+from site_interp.data.templates import TemplateLike, to_template
+from site_interp.edits.injection import Embedding, Injection
+from site_interp.engine.questions import Questions
+from site_interp.errors import require_count
+from site_interp.files import PathLike
+from site_interp.models.borrowing import require_bridge
+from site_interp.models.placement import DeviceMap, MaxMemory
+from site_interp.runs import fitting, scoring
+from site_interp.runs.folder import Folder
+from site_interp.runs.model_source import ModelSource
+from site_interp.runs.requests import Failed, Fit, FitJob, Probe, Trial
+from site_interp.runs.store import Store
+from site_interp.settings.recipe import (
+    SHARED_STEPS,
+    TOKEN_BUDGET,
+    Baselines,
+    Method,
+    Recipe,
+    require_method,
+)
+
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge
+
+
+class Run:
+    """One model and its settings, over a folder that keeps every result.
+
+        run = Run("runs/smol", "HuggingFaceTB/SmolLM2-135M", limit=100)
+        scores = studies.main_results(run, load_tasks("six"))
+
+    `model` is a name or folder, loaded only if something must be computed, or a bridge. The
+    options from `device` to `quantization` are those of `load_model`. A result is keyed by all that
+    decides it, so runs with any settings, and several processes, can share a folder. A task that
+    fails is listed in `failures`, and the others go on.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        model: "PathLike | TransformerBridge",
+        *,
+        seed: int = 0,
+        limit: int | None = 100,
+        demo_sets: int | None = None,
+        recipe: Recipe | None = None,
+        baselines: Baselines | None = None,
+        shared_steps: int = SHARED_STEPS,
+        template: TemplateLike = 1,
+        device: str | None = None,
+        dtype: str = "float32",
+        device_map: DeviceMap | None = None,
+        max_memory: MaxMemory | None = None,
+        quantization: str | None = None,
+        token_budget: int = TOKEN_BUDGET,
+        progress: bool = True,
+    ) -> None:
+        require_count("seed", seed, 0)
+        require_count("shared_steps", shared_steps, 0)
+        require_count("token_budget", token_budget)
+        if not isinstance(model, str | os.PathLike):
+            require_bridge(model)
+        for name, value in (("limit", limit), ("demo_sets", demo_sets)):
+            require_count(name, 1 if value is None else value)
+        self.seed, self.limit, self.demo_sets = int(seed), limit, demo_sets
+        self.recipe, self.shared_steps = recipe or Recipe(), shared_steps
+        self.baselines, self.template = baselines or Baselines(), to_template(template)
+        opened = Folder(folder)
+        placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
+        loading = placing | {"dtype": dtype, "quantization": quantization}
+        source = ModelSource(opened, model, loading, self._check_shape)
+        self._store = Store(opened, source, token_budget, progress)
+
+    @property
+    def model(self) -> "TransformerBridge":
+        return self._store.source.lend()
+
+    @property
+    def model_name(self) -> str:
+        return self._store.source.name
+
+    @property
+    def token_budget(self) -> int:
+        return self._store.token_budget
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """By task name, why something that was asked of the task could not be computed."""
+        return self._store.failures
+
+    def replace(self, *, seed: int | None = None, template: TemplateLike | None = None) -> "Run":
+        """The run with another seed or template. It shares the loaded model, and `failures`."""
+        require_count("seed", 0 if seed is None else seed, 0)
+        other = copy.copy(self)
+        other.seed = self.seed if seed is None else int(seed)
+        other.template = self.template if template is None else to_template(template)
+        return other
+
+    def injections(
+        self, tasks: Iterable[Task], *, method: Method = "site"
+    ) -> dict[str, Injection | Failed]:
+        """Each task's injection under the run's own settings, by name."""
+        named = by_name(tasks)
+        fitted = self.fits([Fit(task, method=method) for task in named.values()])
+        return dict(zip(named, fitted, strict=True))
+
+    def embeddings(self, fits: Sequence[Fit]) -> list[Embedding | Failed]:
+        """The embedding of each fit. Those of one task share what their prompts have in common."""
+        return fitting.embeddings(self._checked(), list(map(self._job, fits)))
+
+    def fits(self, fits: Sequence[Fit]) -> list[Injection | Failed]:
+        """The injection of each fit. Those that are not stored yet are fitted in lockstep."""
+        return fitting.fits(self._checked(), list(map(self._job, fits)))
+
+    def shared(self, tasks: Iterable[Task]) -> dict[str, Injection | Failed]:
+        """Each task's embedding with the one α that is fitted on all the tasks.
+
+        A task whose own fit fails is left out, so that it does not take the shared one with it.
+        """
+        jobs = [self._job(Fit(task)) for task in by_name(tasks).values()]
+        return fitting.shared(self._checked(), jobs, self.shared_steps)
+
+    def score(self, trials: Sequence[Trial]) -> pd.DataFrame:
+        """A row a trial: task, kind, its labels, n, accuracy, exact_accuracy and error.
+
+        `correct` and `exact` hold each item's verdict. A failed trial has n = 0 and NaN scores.
+        """
+        return scoring.score(self._checked(), trials, list(map(self._questions, trials)))
+
+    def measure(self, probes: Sequence[Probe]) -> list[torch.Tensor | Failed]:
+        """The losses, or gradients, of each probe."""
+        question_sets = [
+            Questions(
+                task=probe.task,
+                template=probe.injections[0].template,
+                split=probe.split,
+                limit=probe.limit,
+                n_shots=probe.n_shots,
+                demo_sets=1,
+                seed=self.seed,
+                max_new_tokens=1,
+            )
+            for probe in probes
+        ]
+        return scoring.measure(self._checked(), probes, question_sets)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._store.folder.root)!r}, {self.model_name!r}, seed={self.seed})"
+
+    def _check_shape(self, layers: int, heads: int) -> None:
+        self.recipe.check_shape(layers, heads)
+        self.baselines.check_shape(layers, heads)
+
+    def _checked(self) -> Store:
+        self._store.source.refresh()
+        return self._store
+
+    def _job(self, fit: Fit) -> FitJob:
+        template = self.template if fit.template is None else to_template(fit.template)
+        seed, embedding = self.seed if fit.seed is None else fit.seed, fit.embedding
+        require_count("seed", seed, 0)
+        require_method(fit.method)
+        if not (embedding is None or isinstance(embedding, Failed)):
+            embedding = torch.as_tensor(embedding).detach().to("cpu", torch.float32)
+        recipe = fit.recipe or self.recipe
+        return FitJob(
+            fit.task,
+            recipe,
+            template,
+            int(seed),
+            fit.sparsity,
+            embedding,
+            fit.method,
+            self.baselines,
+        )
+
+    def _questions(self, trial: Trial) -> Questions:
+        own = trial.injection.template if isinstance(trial.injection, Injection) else self.template
+        return Questions(
+            task=trial.task,
+            template=own if trial.template is None else to_template(trial.template),
+            split=trial.split,
+            limit=self.limit if trial.split == "test" else self.recipe.n_valid,
+            n_shots=trial.n_shots,
+            demo_sets=self.demo_sets,
+            seed=self.seed,
+        )

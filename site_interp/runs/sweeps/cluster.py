@@ -1,0 +1,95 @@
+"""Reaching a Ray cluster, and sizing workers for it."""
+
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from site_interp.errors import ClusterError
+from site_interp.settings.workers import Workers
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ray: Any
+    count: int
+    """Of workers at once."""
+    cpus: int
+    gpus: float
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def connected(address: str, workers: Workers, device: str | None) -> Iterator[Cluster]:
+    """`address` is a cluster's, `auto` or `local`. A connection that the caller made is kept."""
+    running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    with ExitStack() as stack:
+        home, environment = {"HOME": str(Path.home())}, {"RAY_USAGE_STATS_ENABLED": "0"}
+        if local := address == "local" and not running:
+            environment = private_environment(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        try:
+            import ray
+        except ImportError:
+            raise ClusterError("This needs Ray: pip install ray, or the ray extra.") from None
+        if not running:
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                raise ClusterError(f"Cannot reach Ray at {address}: {error}") from error
+        os.environ.update(home)  # where the models' cache is
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield Cluster(ray, *sized(nodes, workers, device), home if local else {})
+
+
+def private_environment(home: str) -> dict[str, str]:
+    """For starting a Ray that listens on loopback and reports nothing. `home` is an empty folder.
+
+    Even with usage reporting off, Ray asks cloud metadata services where it runs, unless the home
+    folder has a cluster's configuration file.
+    """
+    Path(home, "ray_bootstrap_config.yaml").touch()
+    return {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+def sized(
+    nodes: list[dict[str, float]], asked: Workers, device: str | None
+) -> tuple[int, int, float]:
+    """How many workers run at once, and the CPUs and GPUs of each."""
+    gpus = asked.gpus_per_worker
+    if gpus is None:
+        gpus = int(device != "cpu" and any(node.get("GPU") for node in nodes))
+    fit = [int(node.get("GPU", 0) / gpus + 1e-9) if gpus else 1 for node in nodes]
+    if asked.workers and not gpus:
+        fit = [-(-asked.workers // max(1, sum(bool(n.get("CPU")) for n in nodes)))] * len(nodes)
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    shares = [own // count for own, count in zip(cores, fit, strict=True) if own and count]
+    # A node of under half the largest size, such as a small head node, gets no worker.
+    usual = [share for share in shares if gpus or 2 * share >= max(shares)]
+    cpus = asked.cpus_per_worker or max(1, min(usual, default=1))
+    room = [own // cpus for own in cores]
+    count = asked.workers or sum(
+        room if asked.cpus_per_worker and not gpus else map(min, room, fit)
+    )
+    if not count:
+        raise ClusterError(
+            f"No node of the cluster has {cpus} CPUs and {gpus:g} GPUs for a worker. Ask for less, "
+            "or give the number of workers to wait for an autoscaler."
+        )
+    return count, cpus, gpus

@@ -1,0 +1,146 @@
+"""Running a sweep's steps on Ray actors, and storing what each step sends back at once.
+
+A slot is one actor's place. It keeps its model while that has units left, and then makes way for
+an actor with another. Each slot is a generator that yields the call which it waits for.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any
+
+import site_interp
+from site_interp.errors import ClusterError, ModelError, OutOfMemoryError, SiteError
+from site_interp.runs.run import Run
+from site_interp.runs.sweeps.cluster import Cluster
+from site_interp.runs.sweeps.steps import Files, Step, Unit, Worker, inputs_of, store
+
+_LIVES = 3  # actors in a row that one step may kill
+Slot = Generator[Any, Any, None]
+
+
+class Actor(Worker):
+    def version(self) -> str:
+        return site_interp.__version__
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        cluster: Cluster,
+        runs: dict[str, Run],
+        options: dict[str, Any],
+        advance: Callable[[int], object],
+    ) -> None:
+        self._cluster, self._runs, self._advance = cluster, runs, advance
+        spread = cluster.gpus > 1 and not (options.get("device") or options.get("device_map"))
+        self._options = options | ({"device_map": "auto"} if spread else {})
+        self._queue: list[Unit] = []
+        self._busy: Counter[str] = Counter()
+        self.failures: dict[str, str] = {}
+        """By model, why it was given up."""
+
+    def complete(self, units: list[Unit]) -> None:
+        self._queue, waiting = list(units), {}
+
+        def resume(slot: Slot) -> None:
+            with suppress(StopIteration):
+                waiting[next(slot)] = slot
+
+        try:
+            for _ in range(self._cluster.count):
+                resume(self._slot())
+            while waiting:
+                for call in self._cluster.ray.wait(list(waiting), timeout=1)[0]:
+                    resume(waiting.pop(call))
+        finally:
+            for slot in waiting.values():
+                slot.close()
+
+    def _slot(self) -> Slot:
+        while self._queue:
+            model = min((unit.model for unit in self._queue), key=self._busy.__getitem__)
+            self._busy[model] += 1
+            try:
+                yield from self._serve(model)
+            except SiteError as error:
+                self.failures.setdefault(model, str(error))
+                self._queue = [unit for unit in self._queue if unit.model != model]
+            self._busy[model] -= 1
+
+    def _serve(self, model: str) -> Slot:
+        """Take the model's units one by one. An actor starts only when a step needs one."""
+        ray, run, actor, deaths = self._cluster.ray, self._runs[model], None, 0
+        try:
+            while unit := next((u for u in self._queue if u.model == model), None):
+                self._queue.remove(unit)
+                while unit.steps and model not in self.failures:
+                    known = run._store.source.known_key()
+                    if known and (given := inputs_of(unit.steps[0], run)) is None:
+                        unit.steps, deaths = unit.steps[1:], 0
+                        self._advance(1)
+                        continue
+                    try:
+                        if actor is None:
+                            actor = self._start(model)
+                            yield from self._greet(actor, run)
+                        else:
+                            yield from self._step(actor, unit, given or {}, run)
+                    except ray.exceptions.RayTaskError:
+                        raise
+                    except ray.exceptions.RayError as error:
+                        ray.kill(actor)
+                        actor, deaths = None, deaths + 1
+                        _report_death(model, error, deaths)
+        finally:
+            if actor is not None:
+                ray.kill(actor)
+
+    def _start(self, model: str) -> Any:
+        own = self._cluster
+        asks: dict[str, Any] = {"num_cpus": own.cpus, "num_gpus": own.gpus}
+        asks |= {"runtime_env": {"env_vars": own.environment}} if own.environment else {}
+        return own.ray.remote(Actor).options(**asks).remote(model, self._options)
+
+    def _greet(self, actor: Any, run: Run) -> Slot:
+        yield (call := actor.version.remote())
+        if (theirs := self._cluster.ray.get(call)) != site_interp.__version__:
+            raise ClusterError(
+                f"A worker has site-interp {theirs}, and the driver {site_interp.__version__}."
+            )
+        yield from self._send(actor, None, {}, run)
+
+    def _step(self, actor: Any, unit: Unit, given: Files, run: Run) -> Slot:
+        try:
+            yield from self._send(actor, unit.steps[0], given, run)
+        except OutOfMemoryError as error:
+            unit.ran_out_of_memory(error)
+
+    def _send(self, actor: Any, step: Step | None, given: Files, run: Run) -> Slot:
+        source = run._store.source
+        yield (call := actor.take.remote(step, given, source.known_key()))
+        reply = self._cluster.ray.get(call)
+        if reply.model and not source.admits(*reply.model):
+            raise ModelError(
+                f"A worker's copy of {source.name} differs from another's, or from the one behind "
+                "this folder's results. See that all nodes hold the same. If the model was changed "
+                "on purpose, delete models/ in the run folder."
+            )
+        store(reply.files, run)
+        for message in reply.warnings:
+            warnings.warn(message, stacklevel=2)
+        if reply.error:
+            raise reply.error
+        if step and inputs_of(step, run) is not None:
+            raise ClusterError("A worker sent other results than were asked of it.")
+
+
+def _report_death(model: str, error: Exception, deaths: int) -> None:
+    if deaths >= _LIVES:
+        cause = " ".join(str(error).strip().splitlines()[-2:])
+        raise ClusterError(
+            f"{deaths} workers in a row died at one step. Is site-interp installed on every node, "
+            f"and does the model fit in memory there? Ray says: {cause}"
+        )
+    warnings.warn(f"A worker for {model} died, and another takes over.", stacklevel=2)

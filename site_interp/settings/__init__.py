@@ -1,0 +1,1 @@
+"""Options that the API, the command and the scripts share. Nothing here imports torch."""

@@ -1,0 +1,127 @@
+"""The main results over models × tasks × templates × seeds."""
+
+import gc
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from site_interp.data.task import Task, by_name
+from site_interp.data.templates import PAPER_TEMPLATES, Template, TemplateLike, to_template
+from site_interp.errors import ModelError, OptionError, OutOfMemoryError
+from site_interp.files import PathLike
+from site_interp.progress import progress_bar
+from site_interp.runs.run import Run
+from site_interp.runs.sweeps.cluster import connected
+from site_interp.runs.sweeps.dispatch import Dispatcher
+from site_interp.runs.sweeps.grid import Cell, grid, shard_of, units
+from site_interp.runs.sweeps.steps import Step, Unit, inputs_of
+from site_interp.settings.recipe import Method, require_method
+from site_interp.settings.workers import Workers
+from site_interp.studies.comparisons import main_results
+
+
+def sweep(
+    folder: PathLike,
+    models: Iterable[PathLike],
+    tasks: Iterable[Task],
+    *,
+    templates: Iterable[TemplateLike] = (1,),
+    seeds: Iterable[int] = (0,),
+    methods: Sequence[Method] = (),
+    shard: tuple[int, int] | None = None,
+    ray: str | None = None,
+    workers: Workers | None = None,
+    **options: Any,
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """`main_results` for each model, `template` and `seed`, and what failed.
+
+        scores, failures = sweep("runs", [base, instruct], tasks, seeds=range(3), ray="auto")
+
+    `shard=(i, n)` does the i-th of n parts alone. `ray` is a cluster's address, `auto` or `local`,
+    and `workers` says what its actors ask for. Other options are those of `Run`. What the folder
+    holds is not computed again, and a model that fails does not stop the others.
+    """
+    if isinstance(models, str) or isinstance(templates, str) or {"seed", "template"} & set(options):
+        raise OptionError("A sweep takes lists of models, templates and seeds.")
+    if ray is None and workers not in (None, Workers()):
+        raise OptionError("Workers, and their CPUs and GPUs, are for a sweep on Ray (--ray).")
+    for method in methods:
+        require_method(method)
+    names = [os.fspath(model) for model in models]
+    cells = grid(names, [*by_name(tasks).values()], [*map(to_template, templates)], list(seeds))
+    cells = shard_of(cells, *shard) if shard else cells
+    opened = {name: Run(folder, name, **options) for name in names}
+    if ray is None:
+        work = [Unit(own, methods) for own in units(cells, 1)]
+        failures = _here(opened, work)
+    else:
+        asked = workers or Workers()
+        if asked.gpus_per_worker == 0 and not (options.get("device") or options.get("device_map")):
+            options["device"] = "cpu"  # Ray does not hide the GPUs that an actor did not ask for
+        with connected(ray, asked, options.get("device")) as cluster:
+            work = [Unit(own, methods) for own in units(cells, cluster.count)]
+            total, shown = sum(len(unit.steps) for unit in work), options.get("progress", True)
+            with progress_bar("Sweep", total, shown, "step") as bar:
+                dispatcher = Dispatcher(cluster, opened, options, bar.update)
+                dispatcher.complete(work)
+        failures = dispatcher.failures
+    failures |= {_label(cell): why for unit in work for cell, why in unit.lost.items()}
+    scores, more = _collect(opened, cells, methods)
+    return scores, failures | more
+
+
+def _here(runs: dict[str, Run], work: list[Unit]) -> dict[str, str]:
+    failures = {}
+    for model, own in itertools.groupby(work, lambda unit: unit.model):
+        source = runs[model]._store.source
+        try:
+            for unit in own:
+                while unit.steps:
+                    try:
+                        unit.steps[0].take(runs[model])
+                        del unit.steps[0]
+                    except OutOfMemoryError as error:
+                        if not source.loaded:
+                            raise
+                        unit.ran_out_of_memory(error)
+        except (ModelError, OutOfMemoryError) as error:
+            failures[model] = str(error)
+        source.unload()
+        gc.collect()  # a bridge is full of reference cycles
+    return failures
+
+
+def _collect(
+    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The scores of the cells that are done, and the faults of their tasks."""
+    settings, frames, failures = defaultdict[Any, dict[str, Cell]](dict), [], {}
+    for cell in cells:
+        run = runs[cell.model]
+        if run._store.source.known_key() and inputs_of(Step("score", [cell], methods), run) is None:
+            settings[cell.model, cell.template, cell.seed][cell.task.name] = cell
+    for (model, template, seed), own in settings.items():
+        run = runs[model].replace(seed=seed, template=template)
+        frame = main_results(run, [cell.task for cell in own.values()], methods)
+        frame.insert(1, "template", _name(template))
+        frame.insert(2, "seed", seed)
+        frames.append(frame)
+        for row in frame[(frame["level"] == "task") & (frame["n"] == 0)].itertuples():
+            failures[_label(own[row.task])] = row.error
+    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(), failures
+
+
+def _label(cell: Cell) -> str:
+    return f"{cell.task.name} on {cell.model}, template {_name(cell.template)}, seed {cell.seed}"
+
+
+def _name(template: Template) -> str:
+    """The paper's number or the pair, and whatever else was set."""
+    numbers = {pair: str(number) for number, pair in PAPER_TEMPLATES.items()}
+    usual = vars(Template(template.pair))
+    more = [f"{name}={value!r}" for name, value in vars(template).items() if value != usual[name]]
+    return ", ".join([numbers.get(template.pair, repr(template.pair)), *more])

@@ -1,0 +1,338 @@
+"""A sweep gives the same results here, in shards, and on a Ray cluster that loses processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import psutil
+import pytest
+
+import site_interp as si
+from site_interp.cli import main
+from site_interp.methods import site
+from site_interp.runs import model_source
+from site_interp.runs.sweeps import steps
+from site_interp.runs.sweeps.cluster import Cluster, private_environment, sized
+from site_interp.runs.sweeps.dispatch import Dispatcher
+from site_interp.runs.sweeps.grid import grid
+from site_interp.studies import sweeping
+from tests import tiny
+
+TASKS = ["demo-plural", "demo-past"]
+OPTIONS = {"recipe": si.Recipe(**tiny.QUICK), "limit": 3, "progress": False, "device": "cpu"}
+AXES = {"templates": [1, 2], "seeds": [0, 1]}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [str(tiny.save_model(tmp_path_factory.mktemp(n), n)) for n in ("llama", "gpt2")]
+
+
+@pytest.fixture(scope="module")
+def whole(models, tmp_path_factory):
+    """The folder and the scores of a sweep in one process."""
+    folder = tmp_path_factory.mktemp("whole")
+    scores, failures = si.studies.sweep(folder, models, si.load_tasks(TASKS), **AXES, **OPTIONS)
+    assert not failures
+    return folder, scores
+
+
+def command(models, folder, *more):
+    recipe = [f"--{name.replace('_', '-')}={value}" for name, value in tiny.QUICK.items()]
+    axes = ["--models", *models, "--tasks", *TASKS, "--templates", "1", "2", "--seeds", "0", "1"]
+    places = [f"--run={folder}/run", f"--out={folder}/out", "--device=cpu"]
+    return ["sweep", *axes, *recipe, *places, "--limit=3", "--formats=html", *more]
+
+
+def results(folder):
+    """Each result's file, with what would change if it were written again."""
+    files = [
+        p for kind in ("embeddings", "fits", "evaluations") for p in folder.glob(f"{kind}/[!.]*")
+    ]
+    return {p.relative_to(folder): (p.stat().st_ino, p.stat().st_mtime_ns) for p in files}
+
+
+def assert_same(folder, whole):
+    assert len(results(folder / "run")) == len(results(whole[0]))
+    for path in whole[0].glob("fits/*"):
+        theirs = si.Injection.load(folder / "run/fits" / path.name)
+        tiny.close(theirs.alpha, si.Injection.load(path).alpha, 1e-3)
+    table = pd.read_csv(folder / "out/sweep.csv")
+    assert table["accuracy"].tolist() == pytest.approx(whole[1]["accuracy"].tolist())
+
+
+def test_each_cell_is_the_run_of_its_own_settings(whole, models, tmp_path):
+    folder, scores = whole
+    assert len(scores[scores["level"] == "task"]) == 2 * 2 * 2 * 2 * 3
+    tasks, settings = si.load_tasks(TASKS), {"seed": 1, "template": 2, **OPTIONS}
+    alone, swept = (si.Run(own, models[1], **settings) for own in (tmp_path, folder))
+    before = results(folder)
+    tiny.close(*(run.injections(tasks)["demo-past"].alpha for run in (alone, swept)), 1e-3)
+    cell = scores[
+        (scores["model"] == models[1]) & (scores["template"] == "2") & (scores["seed"] == 1)
+    ]
+    cell = cell.drop(columns=["template", "seed"]).reset_index(drop=True)
+    pd.testing.assert_frame_equal(cell, si.studies.main_results(alone, tasks))
+    assert results(folder) == before
+
+
+def test_the_table_averages_over_seeds(whole):
+    scores = whole[1].assign(accuracy=lambda own: 0.2 + 0.4 * own["seed"])
+    assert "| 2 | 2 | 2 | 40.0 <sub>" in si.viz.sweep(scores).tables["sweep"].to_markdown()
+    means = si.viz.sweep(scores).charts["sweep_means"].data
+    assert means[["low", "high"]].round(3).drop_duplicates().to_numpy().tolist() == [[0.2, 0.6]]
+
+
+def test_shards_split_the_work_and_load_only_their_models(whole, models, tmp_path, monkeypatch):
+    loads, load = [], model_source.load_model
+    monkeypatch.setattr(model_source, "load_model", lambda n, **k: loads.append(n) or load(n, **k))
+    for shard, fits in (("1/3", 5), ("3/3", 10), ("2/3", 16)):
+        assert main(command(models, tmp_path, "--shard", shard)) == 0
+        assert len(list(tmp_path.glob("run/fits/*"))) == fits
+    before = results(tmp_path / "run")
+    assert main(command(models, tmp_path)) == 0
+    assert loads == [*models, *models] and results(tmp_path / "run") == before
+    assert_same(tmp_path, whole)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--shard=4/3"], "no shard 4 of 3"),
+        (["--shard=1"], "takes I/N"),
+        (["--shard=0/0"], "number of shards"),
+        (["--seeds", "1", "1"], "each once"),
+        (["--workers=2"], "--ray"),
+        (["--ray=local", "--gpus-per-worker=1.5"], "whole number"),
+    ],
+)
+def test_bad_options_are_refused(models, tmp_path, args, cause, capsys):
+    assert main(command(models, tmp_path, *args)) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_bad_model_or_task_does_not_stop_the_others(models, task, tmp_path):
+    long = si.Task("long", train=[("a " * 600, "b")] * 5, valid=[("a", "b")], test=[("a", "b")])
+    scores, failures = si.studies.sweep(tmp_path, [tmp_path, models[0]], [long, task], **OPTIONS)
+    assert list(failures) == [str(tmp_path), f"long on {models[0]}, template 1, seed 0"]
+    assert scores[scores["task"] == task.name]["n"].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("ray", [None, "inline"])
+def test_a_task_that_runs_out_of_memory_fails_alone(ray, models, tasks, tmp_path, monkeypatch):
+    def fit_all(model, specs, **options):
+        if any(spec.task.name == "demo-past" for spec in specs):
+            raise si.OutOfMemoryError("too long")
+        return real(model, specs, **options)
+
+    real, inline = site.fit_all, Cluster(InlineRay(lambda reply, call: reply), 1, 1, 0)
+    monkeypatch.setattr(sweeping, "connected", lambda *args: nullcontext(inline))
+    monkeypatch.setattr(site, "fit_all", fit_all)
+    scores, failures = si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)
+    assert failures == {f"demo-past on {models[0]}, template 1, seed 0": "too long"}
+    assert set(scores["task"]) == {"demo-plural", "demo-third", ""}
+    monkeypatch.setattr(site, "fit_all", real)
+    assert not si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)[1]
+
+
+def test_a_worker_is_sent_what_is_stored_and_returns_only_what_is_new(models, task, tmp_path):
+    baselines = si.Baselines(fv_prompts=2, fv_effect_prompts=1, mtv_steps=2)
+    options = OPTIONS | {"baselines": baselines}
+    run, worker = si.Run(tmp_path, models[0], **options), steps.Worker(models[0], options)
+    assert run._store.source.admits(*worker.take(None, {}).model)
+    made = []
+    for step in steps.Unit(
+        grid.grid(models[:1], [task], [si.Template()], [0]), ["fv", "mtv"]
+    ).steps:
+        files = worker.take(step, steps.inputs_of(step, run), run._store.source.key).files
+        steps.store(files, run)
+        made.append([kind for kind, _ in files])
+        assert steps.inputs_of(step, run) is None
+    assert made == [["embeddings"], ["fits"], ["fits"], ["fits"], ["evaluations"] * 5]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "asked", "expected"),
+    [
+        ([{"CPU": 64, "GPU": 8}] * 2, {}, (16, 8, 1)),
+        ([{"CPU": 64, "GPU": 8}, {"CPU": 4}], {"gpus_per_worker": 3}, (2, 32, 3)),
+        ([{"CPU": 4, "GPU": 1}], {"gpus_per_worker": 0.5}, (2, 2, 0.5)),
+        ([{}, {"CPU": 8}, {"CPU": 8}], {}, (2, 8, 0)),
+        ([{"CPU": 2}, {"CPU": 64}, {"CPU": 48}], {}, (2, 48, 0)),
+        ([{"CPU": 8}], {"workers": 4}, (4, 2, 0)),
+        ([{"CPU": 8}], {"cpus_per_worker": 2}, (4, 2, 0)),
+    ],
+)
+def test_workers_fill_the_cluster(nodes, asked, expected):
+    assert sized(nodes, si.Workers(**asked), None) == expected
+    with pytest.raises(si.ClusterError, match="No node"):
+        sized(nodes, si.Workers(gpus_per_worker=9), None)
+
+
+def wait_until(condition, driver=None):
+    deadline = time.monotonic() + 240
+    while not (found := condition()):
+        assert time.monotonic() < deadline and (driver is None or driver.poll() is None)
+        time.sleep(0.02)
+    return found
+
+
+def family(process):
+    return [process, *process.children(recursive=True)] if process.is_running() else []
+
+
+def end(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Two nodes on loopback, each with one CPU and one notional GPU."""
+    environment = os.environ | private_environment(str(tmp_path))
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # or no second node may join
+    environment["RAY_worker_niceness"] = "0"  # or other tests starve the workers
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.2", 0))
+        port = probe.getsockname()[1]
+    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
+    start += ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000"]
+    start += ["--min-worker-port=0", "--max-worker-port=0"]
+    nodes = []
+    with ExitStack() as stack:
+        short = stack.enter_context(tempfile.TemporaryDirectory())  # for the paths of sockets
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short}"]
+        for number, role in enumerate((head, [f"--address=127.0.0.2:{port}"])):
+            role += [f"--node-ip-address=127.0.0.{2 + number}"]  # Ray takes .1 to mean the LAN
+            log = tmp_path / f"node{number}.log"
+            output = stack.enter_context(log.open("w"))
+            unbuffered = environment | {"PYTHONUNBUFFERED": "1"}
+            nodes.append(
+                psutil.Popen([*start, *role], env=unbuffered, stdout=output, stderr=output)
+            )
+            stack.callback(lambda node=nodes[-1]: end(family(node)))
+            wait_until(lambda log=log: "Ray runtime started" in log.read_text(), nodes[-1])
+        yield f"127.0.0.2:{port}", environment, nodes
+
+
+def actors(node):
+    found = []
+    for process in family(node):
+        with suppress(psutil.Error):
+            found += [process] * "".join(process.cmdline()).startswith("ray::Actor")
+    return found
+
+
+def test_a_sweep_on_two_nodes_outlives_a_worker_and_its_driver(cluster, whole, models, tmp_path):
+    address, environment, nodes = cluster
+    args = command(models, tmp_path, f"--ray={address}", "--gpus-per-worker=1", "--no-progress")
+    args, folder = [sys.executable, "-m", "site_interp", *args], tmp_path / "run"
+    total, log = len(results(whole[0])), tmp_path / "driver.log"
+
+    def held(condition):
+        """Let the driver go on until the condition holds, and stop it there."""
+        driver.send_signal(signal.SIGCONT)
+        wait_until(condition, driver)
+        driver.send_signal(signal.SIGSTOP)
+        return results(folder)
+
+    with log.open("w") as output:
+        driver = subprocess.Popen(args, env=environment, stderr=output)
+    try:
+        first = held(lambda: list(folder.glob("embeddings/[!.]*")))
+        wait_until(lambda: [len(actors(node)) for node in nodes] == [1, 1])
+        end(actors(nodes[0]) + actors(nodes[1]))
+        second = held(lambda: len(list(folder.glob("evaluations/[!.]*"))) >= 3)
+    finally:
+        driver.kill()
+        driver.wait()
+    assert "died, and another takes over" in log.read_text()
+    assert 0 < len(first) < len(second) < total
+
+    subprocess.run(args, env=environment, check=True, timeout=300)
+    assert_same(tmp_path, whole)
+    assert first.items() <= second.items() <= results(folder).items()
+
+
+def test_a_local_ray_does_a_shard_and_reports_a_model_that_fails(whole, models, tmp_path):
+    args = command([str(tmp_path / "absent"), *models], tmp_path, "--ray=local", "--shard=0/2")
+    args = [sys.executable, "-m", "site_interp", *args, "--workers=2"]
+    environment = os.environ | {"RAY_worker_niceness": "0"}
+    ended = subprocess.run(args, env=environment, capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 3 and "absent: Cannot load the model" in ended.stderr
+    assert len(list(tmp_path.glob("run/fits/*"))) == 4
+    assert main(command(models, tmp_path)) == 0
+    assert_same(tmp_path, whole)
+
+
+class Died(Exception):
+    pass
+
+
+class InlineRay:
+    """As much of Ray as the dispatcher uses, in this process. `fault` may spoil any reply."""
+
+    exceptions = SimpleNamespace(RayError=Died, RayTaskError=KeyError)
+
+    def __init__(self, fault):
+        self.fault, self.asked = fault, []
+
+    def remote(self, kind):
+        def start(model, options):
+            self.asked.append(options)
+            actor = kind(model, options | {"device_map": None})
+            calls = {name: getattr(actor, name) for name in ("version", "take")}
+            remote = {n: SimpleNamespace(remote=partial(partial, f)) for n, f in calls.items()}
+            return SimpleNamespace(**remote)
+
+        return SimpleNamespace(options=lambda **_: SimpleNamespace(remote=start))
+
+    def get(self, call):
+        return self.fault(call(), call)
+
+    def wait(self, calls, timeout):
+        return calls[:1], calls[1:]
+
+    def kill(self, actor):
+        pass
+
+
+def dying(reply, call):
+    if call.args and call.args[0] and call.args[0].stage == "fit":
+        raise Died("out of memory")
+    return reply
+
+
+def another_copy(reply, call):
+    return reply._replace(model=(("other", "other"), None)) if call.args and call.args[0] else reply
+
+
+@pytest.mark.parametrize(
+    ("fault", "actors", "cause"),
+    [
+        (lambda reply, call: reply, 1, ""),
+        (dying, 3, "3 workers in a row died"),
+        (another_copy, 1, "differs from another's"),
+        (lambda reply, call: reply if call.args else "0.0", 1, "has site-interp 0.0"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:A worker for")
+def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, task, tmp_path):
+    ray, options = InlineRay(fault), OPTIONS | {"device": None}
+    runs = {models[0]: si.Run(tmp_path, models[0], **options)}
+    dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options, lambda count: None)
+    cells = grid.grid(models[:1], [task], [si.Template()], [0, 1])
+    dispatcher.complete([steps.Unit([cell], []) for cell in cells])
+    assert [own["device_map"] for own in ray.asked] == ["auto"] * actors  # for its two GPUs
+    assert cause in dispatcher.failures[models[0]] if cause else not dispatcher.failures
+    assert len(list(tmp_path.glob("fits/*"))) == (0 if cause else 2)
