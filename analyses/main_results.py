@@ -6,7 +6,7 @@ from site_interp.cli import CompareOptions, run_script
 
 def main(options: CompareOptions) -> int:
     runs = map(options.open_run, options.models())
-    scores, failures = si.studies.across_models(runs, options.load_tasks(), options.method)
+    scores, failures = si.studies.across_models(runs, options.load_tasks(), options.methods())
     return options.publish([si.viz.main_results(scores)], failures)
 
 

@@ -14,7 +14,7 @@ class Options(CompareOptions):
 
 def main(options: Options) -> int:
     runs = map(options.open_run, options.models())
-    scores, failures = si.studies.across_models(runs, options.load_tasks(), options.method)
+    scores, failures = si.studies.across_models(runs, options.load_tasks(), options.methods())
     return options.publish([si.viz.main_results(scores, name="mmlu_pro")], failures)
 
 

@@ -23,14 +23,13 @@ from typing import Literal
 import torch
 import transformers as tf
 import tyro
+from jaxtyping import Float
 
 import site_interp as si
 from benchmarks.stages import products_alone, stages, timed
-from site_interp.engine.running import running
 from site_interp.methods.function_vectors import drawn_examples, indirect_effect
 from site_interp.models.loading import to_bridge
 from site_interp.models.placement import placement
-from site_interp.settings.recipe import TOKEN_BUDGET
 from tests.reference import Reference
 from tests.reference_baselines import probability
 
@@ -154,10 +153,53 @@ def race_effects(model, reference, task, means, share):
             probability(reference, reference.prompt(x, shots), target, means, alpha)
 
     def mine():
-        with running(model, TOKEN_BUDGET):
-            indirect_effect(model, means, prompts, targets, TOKEN_BUDGET)
+        indirect_effect(model, means, list(map(si.engine.Item, prompts, targets)))
 
     race("FV's indirect effect", lambda: scaled(theirs, passes, share / 2), mine)
+
+
+class Squash(si.Edit):
+    """A user's edit, which the package knows nothing of."""
+
+    point = "hook_mlp_out"
+    gain: Float[torch.Tensor, " layer"]
+
+    @staticmethod
+    def apply(x, gain):
+        return x + gain[..., None] * x.tanh()
+
+
+def race_edits(model, reference, share):
+    """Against `run_with_hooks` on all the items in one batch, once for each of 60 edits."""
+    task = si.load_task("choose_middle_of_3")
+    gains = torch.randn(60, model.cfg.n_layers, generator=torch.Generator().manual_seed(0))
+    edits = {i: Squash(gain=gain) for i, gain in enumerate(gains)}
+    examples = task.test[:ITEMS]
+    prompts = [reference.tokens(reference.query(x))[0] for x, _ in examples]
+    tokens = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # after each prompt's end
+    last = torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts])
+    targets = torch.tensor([reference.first_token(x, reference.answer(x, y)) for x, y in examples])
+    expected = {}
+
+    def squash(gain, x, hook):
+        x[last] += gain * x[last].tanh()
+        return x
+
+    @torch.no_grad()
+    def theirs(some):
+        for i in some:
+            names = [f"blocks.{layer}.hook_mlp_out" for layer in range(len(gains[i]))]
+            hooks = [
+                (name, partial(squash, g.item())) for name, g in zip(names, gains[i], strict=True)
+            ]
+            logits = model.run_with_hooks(tokens, fwd_hooks=hooks)[last].float().cpu()
+            expected[i] = torch.nn.functional.cross_entropy(logits, targets).item()
+
+    mine = partial(si.measure, model, task, edits, metric="nll", limit=ITEMS, **QUIET)
+    found = race("`measure`", lambda: scaled(theirs, list(edits), min(1, 2.5 * share)), mine)
+    print(
+        f"  (their losses differ by up to {max(abs(found[i] - expected[i]) for i in expected):.1g})"
+    )
 
 
 def models(name, shape, device, dtype):
@@ -216,6 +258,7 @@ def speed(model, reference, twelve, share):
     transfer = partial(si.transfer_matrix, model, [task], columns, limit=ITEMS, **QUIET)
     race("`transfer_matrix`", lambda: len(columns) * generating(), transfer)
     race_effects(model, reference, task, own.embedding, share)
+    race_edits(model, reference, share)
     overhead("attached to transformers", reference.model, reference, own, task)
     overhead("attached to a bridge", model, reference, own, task)
     prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]

@@ -7,14 +7,14 @@ from unittest import mock
 
 import torch
 
-from site_interp.engine import optimize
-from site_interp.methods import gates, site
+from site_interp.engine import optimize, training
+from site_interp.methods import site
 from site_interp.models.few_rows import split_products
 
 STAGES = {
-    "embeddings": (site, "mean_heads"),
+    "embeddings": (site, "task_embeddings"),
     "steps": (optimize._Descent, "step"),
-    "validation": (gates, "target_losses"),
+    "validation": (training, "_validation_losses"),
 }
 
 

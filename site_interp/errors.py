@@ -2,7 +2,7 @@
 
 import errno
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -84,3 +84,10 @@ def require_flag(name: str, value: object) -> None:
 def require_positive(name: str, value: object) -> None:
     if not (isinstance(value, Real) and 0 < float(value) < math.inf):
         raise OptionError(f"{name} must be a positive number, not {value!r}.")
+
+
+def require_known(options: Iterable[str], known: Collection[str], owner: str) -> None:
+    if unknown := [name for name in options if name not in known]:
+        raise OptionError(
+            f"Unknown option {unknown[0]!r}. {owner} has {', '.join(known) or 'none'}."
+        )

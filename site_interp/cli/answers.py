@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TextIO, cast
+from typing import Any, Literal, TextIO, cast
 
 from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.answer_files import heading, other_names, written
 from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, TaskOptions, unescaped
+from site_interp.cli.user_code import run_file
 from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
 from site_interp.data.templates import to_template
 from site_interp.errors import OptionError, StorageError, require_count
@@ -21,14 +22,13 @@ from site_interp.files import require_writable_file, same_file, to_path
 from site_interp.settings.reading import ReadOptions
 from site_interp.settings.recipe import MAX_NEW_TOKENS
 
-if TYPE_CHECKING:
-    from site_interp.edits.injection import Injection
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Answering(EngineOptions):
     injection: Path | None = None
     """A file from `site-interp fit`. Without one, the model runs as it is."""
+    include: tuple[Path, ...] = ()
+    """Python files to run first, which define the class of an edit of your own."""
     model: str | None = None
     """A Hugging Face name or a folder. By default the injection's, or else SmolLM2-135M."""
     gates: str = "soft"
@@ -44,11 +44,13 @@ class _Answering(EngineOptions):
     allow_other_model: bool = False
     """Apply the injection to a model that it was not fitted on."""
 
-    def prepare(self) -> tuple[Any, "Injection | None", dict[str, Any]]:
+    def prepare(self) -> tuple[Any, "si.Edit | None", dict[str, Any]]:
         """The model, the injection, and the options of `evaluate` and `generate`."""
         if self.injection is None and self.gates != "soft":
             raise OptionError("--gates needs --injection.")
-        injection = self._gated(si.Injection.load(self.injection)) if self.injection else None
+        for file in self.include:
+            run_file(file)
+        injection = self._gated(si.Edit.load(self.injection)) if self.injection else None
         given: dict[str, Any] = {
             "pair": self.template and to_template(unescaped(self.template)).pair,
             "instruction": self.instruction and unescaped(self.instruction),
@@ -63,11 +65,14 @@ class _Answering(EngineOptions):
         options = {"template": template, "allow_other_model": self.allow_other_model}
         return self.load(self.model or fitted_on), injection, self.engine() | options
 
-    def _gated(self, injection: "Injection") -> "Injection":
+    def _gated(self, injection: "si.Edit") -> "si.Edit":
+        if self.gates == "soft":
+            return injection
+        if not isinstance(injection, si.Injection):
+            raise OptionError(f"--gates is for an injection, and this is {injection!r}.")
         if self.gates.isdecimal():
             return injection.top(int(self.gates))
         forms = {
-            "soft": lambda: injection,
             "hard": injection.hard,
             "complement": injection.complement,
         }

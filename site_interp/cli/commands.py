@@ -1,5 +1,6 @@
 """The commands that list, check and fit tasks."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.options import FitOptions, PromptOptions
+from site_interp.cli.user_code import methods_named
 from site_interp.errors import FitError, OptionError, StorageError
 from site_interp.files import require_writable, require_writable_file, to_path
-from site_interp.settings.recipe import Baselines, Method, Recipe, split_options
+from site_interp.settings.baselines import Baselines
+from site_interp.settings.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -43,55 +46,62 @@ class Check(PromptOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FitOptions):
-    """Fit SITE, a function vector or MTV to tasks, and save each injection."""
+    """Fit an edit to each task, by SITE or another method, and save it."""
 
     tasks: Positional[tuple[str, ...]]
     """Names, files or folders of splits."""
     out: Path = Path()
     """A folder for TASK.safetensors; with one task, it may be a .safetensors file."""
-    method: Method = "site"
-    """fv and mtv take the options named after them, and save as TASK.METHOD.safetensors."""
+    method: str = "site"
+    """A built-in method, or a .py file with your own. Others save as TASK.METHOD.safetensors."""
     sparsity: float = 0.0
     """Adds this much of the sum of α to the loss."""
 
     def execute(self) -> int:
-        tasks, template = si.load_tasks(self.tasks, **self.read_options()), self.full_template()
-        usual, given = vars(Recipe()) | vars(Baselines()), vars(self.recipe) | vars(self.baselines)
-        settings = split_options(self.method, {k: v for k, v in given.items() if v != usual[k]})
-        paths = self._paths([task.name for task in tasks])
-        specs = [
-            si.FitSpec(task, seed=self.seed, sparsity=self.sparsity, template=template)
-            for task in tasks
-        ]
+        tasks = si.load_tasks(self.tasks, **self.read_options())
+        template = self.full_template()
         from site_interp.engine.checking import check_before_fit
-        from site_interp.methods.fitting import fit_by
-        from site_interp.methods.site import lockstep_groups
+        from site_interp.methods import fitting
         from site_interp.models.loading import load_shape
 
+        methods = methods_named([self.method])
+        if len(methods) > 1:
+            raise OptionError(f"{self.method} has several methods. Name one, as FILE.py:NAME.")
+        usual = vars(Recipe()) | vars(Baselines())
+        given = {
+            k: v for k, v in (vars(self.recipe) | vars(self.baselines)).items() if v != usual[k]
+        }
+        method, recipe = fitting.split_options(methods[0], given)
+        paths = self._paths([task.name for task in tasks], method.name)
+        asked = [
+            si.FitSpec(task, method=method, seed=self.seed, sparsity=self.sparsity)
+            for task in tasks
+        ]
+        fits = [fitting.filled(fit, recipe, template) for fit in asked]
         self.baselines.check_shape(*load_shape(self.model)[:2])
-        check_before_fit(self.model, tasks, template, self.seed, self.recipe)
-        model, failure = self.load(self.model), None
-        jobs = list(zip(specs, paths, strict=True))
-        for group in lockstep_groups(jobs) if self.method == "site" else [[job] for job in jobs]:
+        check_before_fit(self.model, tasks, template, self.seed, fitting.recipe_to_check(fits[0]))
+        model = self.load(self.model)
+        failure = None
+        for group in fitting.lockstep_groups(fits):
             try:
-                chosen = [spec for spec, _ in group]
-                results = fit_by(model, chosen, self.method, *settings, **self.engine())
+                results = si.fit_all(model, [fits[i] for i in group], **self.engine())
             except FitError as error:
-                results, failure = error.results, error
-            for (spec, path), injection in zip(group, results, strict=True):
-                if isinstance(injection, si.Injection):
-                    injection.save(path)
-                    print(f"{spec.task.name}: {_outcome(injection)}; in {path}")
+                results = error.results
+                failure = error
+            for i, edit in zip(group, results, strict=True):
+                if isinstance(edit, si.Edit):
+                    edit.save(paths[i])
+                    print(f"{tasks[i].name}: {_outcome(edit)}; in {paths[i]}")
         if failure:
             raise failure
         return 0
 
-    def _paths(self, names: list[str]) -> list[Path]:
+    def _paths(self, names: list[str], method: str) -> list[Path]:
         """Where each injection goes, tried before the work starts."""
         if self.out.suffix == ".safetensors":
             paths = [to_path(self.out)] * len(names)
         else:
-            mark = "" if self.method == "site" else f".{self.method}"
+            mark = "" if method == "site" else f".{method}"
             stems = [re.sub(r"[^\w-]", "_", name)[:59] for name in names]
             paths = [to_path(self.out) / f"{stem}{mark}.safetensors" for stem in stems]
         if len({str(path).casefold() for path in paths}) < len(paths):
@@ -103,8 +113,10 @@ class Fit(FitOptions):
         for path in paths:
             require_writable_file(path)
         for path in filter(Path.exists, paths):
+            from site_interp.edits.edit_files import read_edit_file
+
             try:
-                si.Injection.load(path)
+                read_edit_file(path)
             except StorageError as error:
                 raise OptionError(
                     f"Will not overwrite this: {error} Choose another --out."
@@ -112,9 +124,10 @@ class Fit(FitOptions):
         return paths
 
 
-def _outcome(injection: "si.Injection") -> str:
-    if isinstance(injection, si.FunctionVector):
-        return f"{' '.join(injection.heads())}, added to block {injection.layer}"
-    step = injection.recipe["best_step"]
-    loss = injection.history.set_index("step")["validation_loss"][step]
-    return f"validation loss {loss:.3f} at step {step}"
+def _outcome(edit: "si.Edit") -> str:
+    step = edit.recipe.get("best_step")
+    losses = edit.history.get("validation_loss", {})
+    if step in losses and not math.isnan(losses[step]):
+        return f"validation loss {losses[step]:.3f} at step {step}"
+    heads = f": {' '.join(edit.heads())}" if isinstance(edit, si.Injection) else ""
+    return f"{edit!r}{heads}"

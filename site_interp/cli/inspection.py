@@ -7,7 +7,8 @@ from typing import Any
 from tyro.conf import Positional
 
 import site_interp as si
-from site_interp.settings.recipe import METHOD_NAMES
+from site_interp.data.heads import head_name
+from site_interp.errors import StorageError
 
 _CAUTION = (
     "The record is what the file's maker wrote, and the checksum finds only damage. An injection\n"
@@ -17,7 +18,7 @@ _CAUTION = (
 
 @dataclass(frozen=True, kw_only=True)
 class Inspect:
-    """Show what an injection file holds. No model is loaded."""
+    """Show what an injection's or an edit's file holds. No model is loaded."""
 
     file: Positional[str]
     """An injection file, or with --repository its name there."""
@@ -27,14 +28,23 @@ class Inspect:
     """Its branch, tag or commit."""
 
     def execute(self) -> int:
-        from site_interp.edits.tensor_file import stored_version
+        from site_interp.edits.edit_files import read_edit_file
+        from site_interp.edits.tensor_file import stored_format
         from site_interp.hub import located
 
         name = self.file if self.repository else None
         path = located(self.repository or self.file, name, self.revision)
-        injection = si.Injection.load(path)
-        about = f"format {stored_version(path)}, {path.stat().st_size:,} bytes, checksum correct"
-        for label, value in ({"file": f"{self.file} ({about})"} | _facts(injection)).items():
+        tensors, details = read_edit_file(path)
+        kind, version = stored_format(path)
+        try:
+            facts = (
+                _facts(tensors, details) if kind == "injection" else _edit_facts(tensors, details)
+            )
+            facts |= _record(details)
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise StorageError(f"{path} is damaged: {error!r}.") from error
+        about = f"format {version}, {path.stat().st_size:,} bytes, checksum correct"
+        for label, value in ({"file": f"{self.file} ({about})"} | facts).items():
             # A stranger's text must not move the cursor, or pass for another line.
             line = f"{label + ':':<17} {value}"
             print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
@@ -42,23 +52,41 @@ class Inspect:
         return 0
 
 
-def _facts(injection: "si.Injection") -> dict[str, Any]:
-    embedding, heads, template = injection.embedding, injection.heads(), injection.template
-    layers, count, d_head = embedding.shape
-    onward = " and every later one" * (injection.scope != "last_prompt")
+def _facts(tensors: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
+    """Of an injection."""
+    layers, count, d_head = tensors["embedding"].shape
+    heads = [head_name(*head) for head in (tensors["alpha"] > 0.5).nonzero().tolist()]
+    onward = " and every later one" * (details["method"] != "site")
     facts: dict[str, Any] = {
-        "method": METHOD_NAMES[injection.method],
+        "method": details["method"].upper(),
+        **({"class": details["class"]} if details.get("code") else {}),
         "changes": f"the last prompt token{onward}",
-        "model": injection.identity.name if injection.identity else "not recorded",
         "shape": f"{layers} layers × {count} heads × {d_head}",
-        "template": json.dumps(template.pair, ensure_ascii=False) + ", as chat" * template.chat,
-        "instruction": template.instruction or "none",
-        "bos": "as the tokenizer has it" if template.bos is None else template.bos,
-        "largest mean": f"norm {embedding.norm(dim=-1).max():.3g}",
+        "largest mean": f"norm {tensors['embedding'].norm(dim=-1).max():.3g}",
     }
-    if isinstance(injection, si.FunctionVector):
-        facts["vector"] = f"norm {injection.vector.norm():.3g}, added to block {injection.layer}"
+    if "vector" in tensors:
+        facts["vector"] = f"norm {tensors['vector'].norm():.3g}, added to block {details['layer']}"
     facts["heads"] = f"{len(heads)} of {layers * count} with α > 0.5: {' '.join(heads)}"
-    facts["checkpoints"] = " ".join(map(str, injection.checkpoints)) or "none"
-    facts["record"] = "" if injection.recipe else "none"
-    return facts | {f"  {name}": value for name, value in injection.recipe.items()}
+    steps = sorted(int(name.split(".")[1]) for name in tensors if "." in name)
+    return facts | {"checkpoints": " ".join(map(str, steps)) or "none"}
+
+
+def _edit_facts(tensors: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
+    members = details.get("members", [details])
+    facts = {f"edit {n}": f"{m['class']} {m.get('arguments', '')}" for n, m in enumerate(members)}
+    return facts | {
+        f"  {k}": f"{list(v.shape)}, norm {v.float().norm():.3g}" for k, v in tensors.items()
+    }
+
+
+def _record(details: dict[str, Any]) -> dict[str, Any]:
+    template = vars(si.Template()) | (details["template"] or {})
+    facts = {
+        "model": details["model"]["name"] if details["model"] else "not recorded",
+        "template": json.dumps(template["pair"], ensure_ascii=False)
+        + ", as chat" * template["chat"],
+        "instruction": template["instruction"] or "none",
+        "bos": "as the tokenizer has it" if template["bos"] is None else template["bos"],
+        "record": "" if details["recipe"] else "none",
+    }
+    return facts | {f"  {name}": value for name, value in details["recipe"].items()}

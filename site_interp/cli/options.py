@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
+from site_interp.cli.user_code import methods_named
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_writable, require_writable_file, same_file, to_path
+from site_interp.settings.baselines import Baselines
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.reading import ReadOptions
-from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Baselines, Method, Recipe
+from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Recipe
 
 if TYPE_CHECKING:
     from site_interp.runs.run import Run
@@ -125,12 +127,20 @@ class StudyOptions(RunOptions):
     """Where figures and tables go."""
     demo_sets: int | None = None
     """Share this many demonstration sets among the few-shot baseline's items, which is cheaper."""
-    method: tuple[Method, ...] = ("site",)
-    """Add fv or mtv to SITE in the main results. With fv, its effect is a faithfulness score."""
+    method: tuple[str, ...] = ("site",)
+    """Methods to set beside SITE in the main results: built-in ones, or .py files with your own."""
     shared_steps: int = SHARED_STEPS
     """Steps of the task-agnostic fit."""
     formats: tuple[Literal["html", "png", "svg", "pdf"], ...] = ("html", "png")
     """Of the figures."""
+
+    def methods(self) -> list[Any]:
+        """Those of --method, with each file's methods in its place."""
+        from site_interp.methods.builtin import beside_site
+
+        found = methods_named(self.method)
+        beside_site(found)  # a wrong name should not wait for the other methods' fits
+        return found
 
     def load_tasks(self) -> list[Task]:
         return si.load_tasks(self.tasks, **self.read_options())

@@ -38,14 +38,14 @@ class Study(CompareOptions, HeadOptions):
         tasks, studies, viz = self.load_tasks(), si.studies, si.viz
         # The other models go first, so that a wrong name does not wait for the whole study.
         others = [
-            studies.across_models(map(self.open_run, [m]), tasks, self.method)
+            studies.across_models(map(self.open_run, [m]), tasks, self.methods())
             for m in self.models()[1:]
         ]
         run = self.open_run()
         studies.prepare(run, tasks)
         hard = studies.hard_injection(run, tasks)
         main = pd.concat(
-            [studies.main_results(run, tasks, self.method), *(scores for scores, _ in others)]
+            [studies.main_results(run, tasks, self.methods()), *(scores for scores, _ in others)]
         )
         similarity = studies.task_similarity(run, tasks)
         sections = [

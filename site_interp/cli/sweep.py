@@ -38,7 +38,7 @@ class Sweep(StudyOptions):
             tasks,
             templates=[dataclasses.replace(self, template=text).full_template() for text in texts],
             seeds=self.seeds or (self.seed,),
-            methods=self.method,
+            methods=self.methods(),
             shard=(int(parts[1]), int(parts[2])) if parts else None,
             ray=self.ray,
             workers=self.workers,

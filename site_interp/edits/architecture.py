@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
+from site_interp.edits.offloaded import execution_device
 from site_interp.errors import ModelError
 
 _PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
@@ -51,3 +53,7 @@ def output_projection(block: nn.Module) -> nn.Module | None:
         if name in _PROJECTIONS and "att" in owner and "cross" not in owner:
             return part
     return None
+
+
+def input_device(model: Any) -> torch.device:
+    return execution_device(transformers_model(model).get_input_embeddings())

@@ -1,5 +1,6 @@
 """Putting hooks and a tracker on a model for the length of a `with` block."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 
 from site_interp.edits.architecture import transformers_model
+from site_interp.edits.batch import NamedHook
 from site_interp.edits.plain import plain_hooks
+from site_interp.edits.points import hook_point, remove_hook, split_hook_name
 from site_interp.edits.tracker import PromptTracker
 from site_interp.errors import ModelError, OptionError
 
-NamedHook = tuple[str, Callable[..., Any]]
 _MARK = "_site_interp_attached"
 _CHECKPOINTING = "_gradient_checkpointing_func"
 _LOCKS = weakref.WeakKeyDictionary[Any, Any]()
@@ -38,7 +40,7 @@ def following(model: Any, tracker: PromptTracker, hooks: Sequence[NamedHook]) ->
     with ExitStack() as stack:
         with lock_of(model):
             if is_attached(model):
-                raise OptionError("An injection is already attached to this model.")
+                raise OptionError("An edit is already attached to this model.")
             stack.enter_context(_instance_attribute(module, _MARK, tracker))
         stack.enter_context(_UNCOMPILED)
         _follow_passes(stack, module, tracker, {name for name, _ in hooks})
@@ -69,7 +71,8 @@ def _follow_passes(stack: ExitStack, module: Any, tracker: PromptTracker, names:
     def leave(depth: int, part: Any, args: Any, output: Any) -> None:
         done = tracker.leave(depth, output)
         for name in sorted(names - done.reached) if done else ():
-            if int(name.split(".")[1]) < config.num_hidden_layers:  # an early exit lowers that
+            layer, _ = split_hook_name(name) or (math.inf, "")
+            if layer < config.num_hidden_layers:  # an early exit lowers that
                 raise ModelError(
                     f"The pass did not reach the hook on {name}. Either hooks or layers were "
                     "replaced inside the `attach` block, or this model goes around that layer."
@@ -97,18 +100,11 @@ def _checkpoint(
 @contextmanager
 def _bridge_hooks(bridge: Any, hooks: Sequence[NamedHook]) -> Iterator[None]:
     """As permanent hooks, which `reset_hooks()` leaves alone."""
-    points = bridge.hook_dict
     with ExitStack() as stack:
         for name, function in hooks:
-            handle = points[name].add_hook(function, is_permanent=True)
-            stack.callback(remove_hook, points[name], handle)
+            point = hook_point(bridge, name)
+            stack.callback(remove_hook, point, point.add_hook(function, is_permanent=True))
         yield
-
-
-def remove_hook(point: Any, handle: Any) -> None:
-    """Take one hook off a TransformerLens hook point."""
-    handle.hook.remove()
-    point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
 
 
 class _Uncompiled:

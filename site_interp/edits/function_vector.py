@@ -6,8 +6,10 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from site_interp.edits.hooks import add_hook, residual_name
-from site_interp.edits.injection import Alpha, Embedding, Injection, owned
+from site_interp.edits.batch import Change
+from site_interp.edits.hooks import add_hook, shift
+from site_interp.edits.injection import Alpha, Embedding, Injection, cpu_copy
+from site_interp.edits.points import BLOCK_OUT
 from site_interp.edits.protocol import Hook, Positions
 from site_interp.errors import OptionError
 
@@ -20,8 +22,6 @@ class FunctionVector(Injection):
     `top` are refused.
     """
 
-    __slots__ = ("_effect", "_layer", "_vector")
-
     def __init__(
         self,
         embedding: Embedding,
@@ -33,44 +33,51 @@ class FunctionVector(Injection):
         **record: Any,
     ) -> None:
         super().__init__(embedding, alpha, **record)
-        self._vector, self._effect, self._layer = owned(vector), owned(indirect_effect), int(layer)
-        if self._vector.ndim != 1 or not self._vector.isfinite().all():
+        self._tensors |= {"vector": cpu_copy(vector), "indirect_effect": cpu_copy(indirect_effect)}
+        if self._tensors["vector"].ndim != 1 or not self._tensors["vector"].isfinite().all():
             raise OptionError("vector must be [d_model], with no NaN or infinite value.")
-        if not 0 <= self._layer < len(self._alpha):
+        if not 0 <= layer < len(self._alpha):
             raise OptionError(f"layer must lie between 0 and {len(self._alpha) - 1}, not {layer}.")
+        self._layers = (int(layer),)
         self._method = "fv"
 
     @property
     def vector(self) -> Float[Tensor, " d_model"]:
-        return self._vector.clone()
+        return self._tensors["vector"].clone()
 
     @property
     def layer(self) -> int:
         """The block to whose output the vector is added."""
-        return self._layer
+        return self.layers[0]
 
     @property
     def indirect_effect(self) -> Float[Tensor, "layer head"]:
         """Each head's gain in the right token's probability, on prompts with shuffled labels."""
-        return self._effect.clone()
+        return self._tensors["indirect_effect"].clone()
 
-    def replace(
+    def replace(  # type: ignore[override]
         self, *, alpha: Alpha | None = None, embedding: Embedding | None = None
     ) -> Injection:
         raise OptionError("A function vector has no gates to change. Fit it with other fv_heads.")
 
     def hooks(self, positions: Positions = None) -> list[Hook]:
-        add = partial(add_hook, vector=self._vector, positions=positions)
-        return [(residual_name(self._layer), add)]
+        add = partial(add_hook, vector=self._tensors["vector"], positions=positions)
+        return [(f"blocks.{self.layer}.hook_out", add)]
 
-    def _own_tensors(self) -> dict[str, Tensor]:
-        return super()._own_tensors() | {
-            "vector": self.vector,
-            "indirect_effect": self.indirect_effect,
-        }
+    def _change(self) -> Change:
+        vector = self._tensors["vector"].expand(len(self._alpha), -1)
+        return Change(shift, BLOCK_OUT, self.scope, {"vector": vector}, {}, self.layers)
 
-    def _own_details(self) -> dict[str, Any]:
-        return {"layer": self._layer}
+    def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, details = super()._stored()
+        return tensors, details | {"layer": self.layer}
+
+    @staticmethod
+    def _stored_arguments(tensors: dict[str, Tensor], details: dict[str, Any]) -> dict[str, Any]:
+        return {"layer": details["layer"]} | {k: tensors[k] for k in ("vector", "indirect_effect")}
+
+    def _key_tensors(self) -> dict[str, Tensor]:
+        return {f"added to {self.layer}": self._tensors["vector"]}
 
     def __repr__(self) -> str:
-        return f"FunctionVector({len(self.heads())} heads, added to block {self._layer})"
+        return f"FunctionVector({len(self.heads())} heads, added to block {self.layer})"

@@ -25,11 +25,6 @@ def z_name(layer: int) -> str:
     return f"blocks.{layer}.attn.hook_z"
 
 
-def residual_name(layer: int) -> str:
-    """Of a block's output."""
-    return f"blocks.{layer}.hook_out"
-
-
 def blend(
     z: Float[Tensor, "*rows head d_head"],
     embedding: Float[Tensor, "*#rows head d_head"],
@@ -119,29 +114,11 @@ def capture_hooks(
     ]
 
 
-def per_token_hooks(
-    embeddings: Float[Tensor, "embedding layer head d_head"],
-    which: Int[Tensor, "batch pos"],
-    alpha: Float[Tensor, "batch pos layer head"],
-) -> list[Hook]:
-    """Inject at every token of a pass, each with its own α and its own one of the embeddings."""
-
-    def inject(z: Z, hook: Any, *, layer: int, gates: Float[Tensor, "batch pos head"]) -> Z:
-        return blend(z, embeddings[which, layer], gates)
-
-    return [
-        (z_name(layer), partial(inject, layer=layer, gates=gates))
-        for layer, gates in enumerate(alpha.unbind(-2))
-    ]
-
-
-def _locate(
-    z: Z | Residual, hook: Any, positions: Positions
-) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
-    batch, length = z.shape[:2]
-    columns = torch.as_tensor(
-        last_positions(hook, batch, length) if positions is None else positions
-    )
+def row_positions(x: Tensor, hook: Any, positions: Positions) -> Int[Tensor, " batch"]:
+    """One index for each row of an activation, on the CPU. By default its last real token."""
+    batch, length = x.shape[:2]
+    given = last_positions(hook, batch, length) if positions is None else positions
+    columns = torch.as_tensor(given).cpu()
     if columns.shape not in ((), (batch,)) or columns.is_floating_point():
         raise OptionError(f"positions must be one index, or one for each of the {batch} rows.")
     if columns.min() < -length or columns.max() >= length:
@@ -149,4 +126,8 @@ def _locate(
             f"positions {columns.tolist()} lie outside a pass of {length} tokens. These hooks are "
             "for one forward pass; to generate, use `with injection.attach(model):`."
         )
-    return torch.arange(batch, device=z.device), columns.to(z.device).expand(batch)
+    return columns.expand(batch)
+
+
+def _locate(x: Tensor, hook: Any, positions: Positions) -> tuple[Tensor, Tensor]:
+    return torch.arange(len(x), device=x.device), row_positions(x, hook, positions).to(x.device)

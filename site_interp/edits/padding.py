@@ -120,9 +120,18 @@ def watch_padding(bridge: Any) -> None:
             vars(owner)[_WATCHER] = watcher
 
 
+def bridge_of(hook: Any) -> Any:
+    """The bridge that a hook point belongs to, if it is watched."""
+    return getattr(_watcher_of(hook), "bridge", None)
+
+
+def _watcher_of(hook: Any) -> _Watcher | None:
+    return getattr(getattr(hook, "_target", hook), _WATCHER, None)  # an alias has a target
+
+
 def last_positions(hook: Any, batch: int, length: int) -> Ends | int:
     """Each row's last real token, in the pass that has reached the hook point `hook`."""
-    watcher = getattr(getattr(hook, "_target", hook), _WATCHER, None)
+    watcher = _watcher_of(hook)
     if watcher is None and hook is not None and batch > 1 and length > 1:
         warnings.warn(
             "These hooks cannot see this bridge's padding, and use the last position. Give them "

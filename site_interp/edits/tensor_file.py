@@ -22,7 +22,7 @@ def tensor_digest(tensors: dict[str, Tensor]) -> str:
 def write_tensors(
     path: PathLike, kind: str, version: int, tensors: dict[str, Tensor], details: dict[str, Any]
 ) -> None:
-    text = json.dumps(details)
+    text = json.dumps(details, default=repr)
     metadata = {
         "format": f"site-interp {kind}",
         "format_version": str(version),
@@ -58,7 +58,13 @@ def read_tensors(
         raise StorageError(f"{path} is damaged, or is no {kind} file: {error}.") from error
 
 
-def stored_version(path: PathLike) -> int:
-    """The format version of a file that `read_tensors` accepts."""
-    with safetensors.safe_open(to_path(path), framework="pt") as file:
-        return int(file.metadata()["format_version"])
+def stored_format(path: PathLike) -> tuple[str, str]:
+    """The kind and the format version that a file claims; empty if it cannot be read."""
+    try:
+        with safetensors.safe_open(to_path(path), framework="pt") as file:
+            metadata = file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        metadata = {}
+    return metadata.get("format", "").removeprefix("site-interp "), metadata.get(
+        "format_version", ""
+    )

@@ -1,1 +1,37 @@
-"""Running models on shared prefixes. The engine knows no method of fitting."""
+"""Running any edits on shared prefixes. The engine knows no method and no particular edit.
+
+`si.measure`, `si.fit_edit` and `si.capture` are the short way in. The names here are the pieces
+below those, for a method that needs more. The built-in methods use these and nothing else.
+"""
+
+from site_interp.engine.capturing import mean_activations
+from site_interp.engine.checking import check_before_fit
+from site_interp.engine.inspection import written_by
+from site_interp.engine.jobs import running
+from site_interp.engine.measuring import measure
+from site_interp.engine.memory import within_memory
+from site_interp.engine.metrics import require_finite
+from site_interp.engine.optimize import Optimized
+from site_interp.engine.questions import Item, Questions
+from site_interp.engine.scores import score_in_turn, score_items
+from site_interp.engine.training import Problem, fit_problems, problem_history
+from site_interp.models.tokens import Prompter
+
+__all__ = [
+    "Item",
+    "Optimized",
+    "Problem",
+    "Prompter",
+    "Questions",
+    "check_before_fit",
+    "fit_problems",
+    "mean_activations",
+    "measure",
+    "problem_history",
+    "require_finite",
+    "running",
+    "score_in_turn",
+    "score_items",
+    "within_memory",
+    "written_by",
+]

@@ -1,153 +1,100 @@
-"""Greedy decoding of many prompts under many variants, each row only as far as it is needed."""
+"""Greedy decoding of many prompts under many edits, each row only as far as it is needed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.scoring import line_ended
-from site_interp.engine.layout import Path
-from site_interp.engine.memory import attempts
-from site_interp.engine.stepping import Logits, step
-from site_interp.engine.tree import PrefixTree, batches
-from site_interp.engine.variants import Variants
+from site_interp.edits.protocol import Intervention
+from site_interp.engine.memory import current_budget, within_memory
+from site_interp.engine.rows import Row, advance, prefilled
+from site_interp.engine.tree import PrefixTree
+from site_interp.engine.variants import Variants, side_by_side
 from site_interp.errors import NonFiniteError
-from site_interp.models.borrowing import hooked
 from site_interp.models.tokens import Prompter, Tokens
 
 
-@dataclass
-class Row:
-    """One prompt under one variant."""
-
-    prompt: int
+class Answer(NamedTuple):
+    item: int
     variant: int
-    path: Path
-    tokens: list[int] = field(default_factory=list)
-    text: str = ""
+    text: str
+    length: int
+    """In tokens."""
 
 
-def line_is_complete(row: Row) -> bool:
-    return line_ended(row.text)
+def line_is_complete(answer: Answer) -> bool:
+    return line_ended(answer.text)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Decodes until `enough(row)`, an end token or `max_new_tokens`."""
+    """Decodes until `enough(answer)`, an end token or `max_new_tokens`."""
 
     model: TransformerBridge
     prompter: Prompter
-    variants: Variants
-    enough: Callable[[Row], bool]
+    edits: Sequence[Intervention | None]
     max_new_tokens: int
-    token_budget: int
+    enough: Callable[[Answer], bool] = line_is_complete
 
-    def decode(self, prompts: Mapping[int, Tokens]) -> Iterator[list[Row]]:
-        """Finished rows, a batch at a time and in no set order.
+    def decode(
+        self, prompts: Mapping[int, Tokens], advance_by: Callable[[int], object] = int
+    ) -> list[Answer]:
+        """Every prompt's answer under every edit, in no set order.
 
-        If memory runs out, the prompts that are left go on under a lower budget.
+        If memory runs out, the rows that are left go on under a lower budget. `advance_by` is told
+        how many answers have just been finished.
         """
-        left = dict(prompts)
-        for attempt in attempts(self.model, self.token_budget):
-            with attempt:
-                for rows in replace(self, token_budget=attempt.budget)._batches(dict(left)):
-                    for row in rows:
-                        left.pop(row.prompt, None)
-                    yield rows
+        done: dict[tuple[int, int], Answer] = {}
 
-    def _batches(self, prompts: Mapping[int, Tokens]) -> Iterator[list[Row]]:
-        """Prompts get three quarters of the budget, and generated tokens the rest."""
-        spare = max(self.token_budget // 4, self.max_new_tokens)
-        budget, count = self.token_budget - spare, self.variants.count
-        numbers, listed = list(prompts), list(prompts.values())
-        if self.variants.scope == "all":
-            start, groups = self._start_whole, _padded_batches(listed, budget)
-        else:
-            start, groups = self._start_shared, batches([p[:-1] for p in listed], budget, count)
-        for group, size in groups:
-            indices = [numbers[i] for i in group]
-            most = len(indices) * count * self.max_new_tokens
-            room = min(most, max(spare, self.token_budget - size))
-            with PrefixTree(self.model, size + room, self.token_budget) as tree:
-                rows, live = start(tree, prompts, indices)
-                self._finish(tree, live)
-            yield rows
+        @within_memory
+        def finish_the_rest(model: TransformerBridge) -> None:
+            work = []
+            for variants in side_by_side(model, self.edits):
+                rows = [
+                    Row(i, v, prompt, (), variants.shares_prefix(v))
+                    for i, prompt in prompts.items()
+                    for v in variants.numbers
+                    if (i, v) not in done
+                ]
+                work += [(variants, rows)] * bool(rows)
+            steps = prefilled(model, [rows for _, rows in work], self.max_new_tokens)
+            for (variants, _), step in zip(work, steps, strict=True):
+                for tree, rows in step:
+                    self._finish(tree, variants, self._step(tree, variants, rows))
+                    done.update({(row.item, row.variant): self._answer(row) for row in rows})
+                    advance_by(len(rows))
 
-    def _start_shared(
-        self, tree: PrefixTree, prompts: Mapping[int, Tokens], indices: list[int]
-    ) -> tuple[list[Row], list[Row]]:
-        prefixes = tree.prefill([prompts[i][:-1] for i in indices])
-        rows = [
-            Row(i, variant, prefix)
-            for i, prefix in zip(indices, prefixes, strict=True)
-            for variant in range(self.variants.count)
-        ]
-        return rows, self._step(tree, rows, [prompts[r.prompt][-1] for r in rows], self.variants)
+        finish_the_rest(self.model)
+        return list(done.values())
 
-    def _start_whole(
-        self, tree: PrefixTree, prompts: Mapping[int, Tokens], indices: list[int]
-    ) -> tuple[list[Row], list[Row]]:
-        """For an intervention that changes the prefix: each prompt is a right-padded row."""
-        lengths = np.array([len(prompts[i]) for i in indices])
-        width = int(lengths.max())
-        padded = [prompts[i] + (0,) * (width - len(prompts[i])) for i in indices]
-        paths, passes = tree.insert(padded, share=False)
-        rows = [Row(i, 0, path[: len(prompts[i])]) for i, path in zip(indices, paths, strict=True)]
-        live = []
-        for one in passes:
-            lanes = slice(one.layout.span.start // width, one.layout.span.stop // width)
-            newest = lengths[lanes] - 1
-            with hooked(self.model, self.variants.hooks(np.zeros_like(one.layout.cells), newest)):
-                logits = one.logits(np.arange(len(newest)) * width + newest)
-            live += self._take(rows[lanes], logits)
-        return rows, live
-
-    def _finish(self, tree: PrefixTree, rows: list[Row]) -> None:
+    def _finish(self, tree: PrefixTree, variants: Variants, rows: list[Row]) -> None:
         """Step all rows together while there is room; past that, a few at a time to their end."""
-        variants = None if self.variants.scope == "last_prompt" else self.variants
         while rows:
-            left = self.max_new_tokens - len(rows[0].tokens)
-            tight = tree.room - len(rows) < max(left, self.token_budget // 8)
+            left = self.max_new_tokens - len(rows[0].given)
+            tight = tree.room - len(rows) < max(left, current_budget() // 8)
             if tight and len(rows) * left > tree.room:
                 size = tree.room // left
                 for start in range(0, len(rows), size):
                     with tree.scratch():
-                        self._finish(tree, rows[start : start + size])
+                        self._finish(tree, variants, rows[start : start + size])
                 return
-            rows = self._step(tree, rows, [row.tokens[-1] for row in rows], variants)
+            rows = self._step(tree, variants, rows)
 
-    def _step(
-        self, tree: PrefixTree, rows: list[Row], tokens: list[int], variants: Variants | None
-    ) -> list[Row]:
-        chosen = [row.variant for row in rows]
-        paths, passes = step(tree, [row.path for row in rows], tokens, variants, chosen)
-        for row, path in zip(rows, paths, strict=True):
-            row.path = path
-        return [row for span, logits in passes for row in self._take(rows[span], logits)]
-
-    def _take(self, rows: list[Row], logits: Logits) -> list[Row]:
+    def _step(self, tree: PrefixTree, variants: Variants, rows: list[Row]) -> list[Row]:
         """Give each row its next token, and return the rows that go on."""
-        best = logits.max(dim=-1)
-        if not best.values.isfinite().all():
-            raise NonFiniteError("The model's logits are NaN or infinite. Try dtype float32.")
         live = []
-        for row, token in zip(rows, best.indices.tolist(), strict=True):
-            if token in self.prompter.end_tokens:
-                continue
-            row.tokens.append(token)
-            row.text = self.prompter.decode(row.tokens)
-            if len(row.tokens) < self.max_new_tokens and not self.enough(row):
-                live.append(row)
+        for reading in advance(tree, rows, needs_rows=variants.needs_rows):
+            best = reading.logits_under(variants).max(dim=-1)
+            if not best.values.isfinite().all():
+                raise NonFiniteError("The model's logits are NaN or infinite. Try dtype float32.")
+            for row, token in zip(reading.rows, best.indices.tolist(), strict=True):
+                if token not in self.prompter.end_tokens:
+                    row.given += (token,)
+                    if len(row.given) < self.max_new_tokens and not self.enough(self._answer(row)):
+                        live.append(row)
         return live
 
-
-def _padded_batches(prompts: Sequence[Tokens], budget: int) -> Iterator[tuple[list[int], int]]:
-    """Indices in groups of like length, each with its size once padded."""
-    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    start = 0
-    while start < len(order):
-        longest = len(prompts[order[start]])
-        group = order[start : start + max(1, budget // longest)]
-        yield group, len(group) * longest
-        start += len(group)
+    def _answer(self, row: Row) -> Answer:
+        return Answer(row.item, row.variant, self.prompter.decode(row.given), len(row.given))

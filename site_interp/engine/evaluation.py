@@ -1,9 +1,8 @@
-"""Answers and their scores: for one intervention, or for many injections at once."""
+"""Answers and their scores: under one edit, or under many at once."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,19 +10,16 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.data.scoring import Scorer, answer_of, require_metric
-from site_interp.data.task import Task, by_name
-from site_interp.data.templates import TemplateLike
-from site_interp.edits.injection import Injection, check_models
+from site_interp.data.scoring import Scorer, answer_of
+from site_interp.data.task import Task
+from site_interp.data.templates import Template, TemplateLike
+from site_interp.edits.checking import check_edits, template_of
 from site_interp.edits.protocol import Intervention
-from site_interp.engine.decoding import Decoder, Row, line_is_complete
+from site_interp.engine.decoding import Answer, Decoder, line_is_complete
+from site_interp.engine.jobs import running
 from site_interp.engine.questions import Questions
-from site_interp.engine.running import running
-from site_interp.engine.variants import Variants, of_injections, of_intervention, template_of
-from site_interp.errors import OptionError
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
-from site_interp.settings.recipe import TOKEN_BUDGET
 
 _CHUNK = 2048  # prompts tokenized at a time, so that their tokens do not pile up
 
@@ -63,7 +59,7 @@ def evaluate(
     template: TemplateLike | None = None,
     max_new_tokens: int | None = None,
     allow_other_model: bool = False,
-    token_budget: int = TOKEN_BUDGET,
+    token_budget: int | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Score greedy answers to the first `limit` items of a split.
@@ -71,15 +67,19 @@ def evaluate(
         evaluate(model, task, injection, limit=100)
         evaluate(model, task, n_shots=10)   # a baseline
 
-    Each item draws its own `n_shots` training demonstrations from `seed`; with `demo_sets` the
-    items share that many sets, which is much cheaper. `template` defaults to the injection's.
-    `max_new_tokens` defaults to 20, or to what the longest answer of a task of your own needs.
+    Args:
+        injection: Any edit or intervention. None is the model as it is.
+        n_shots: Training demonstrations in each prompt. Each item draws its own, from `seed`.
+        demo_sets: Share this many sets of demonstrations among the items, which is much cheaper.
+        template: By default the injection's.
+        max_new_tokens: By default 20, or what the longest answer of a task of your own needs.
+        allow_other_model: Apply an edit to a model that it was not fitted on.
     """
-    with running(model, token_budget):
-        variants = of_intervention(model, injection, allow_other_model)
+    with running(model, token_budget, progress):
+        check_edits([injection], model, allow_other_model)
         questions = Questions(
             task=task,
-            template=template_of(injection, template),
+            template=template_of([injection], template) or Template(),
             split=split,
             limit=limit,
             n_shots=n_shots,
@@ -88,11 +88,7 @@ def evaluate(
             max_new_tokens=max_new_tokens,
         )
         scorers = questions.scorers()
-        answers = [""] * len(scorers)
-        for item, row in _decode_items(
-            model, questions, variants, line_is_complete, token_budget, progress
-        ):
-            answers[item] = answer_of(row.text)
+        (answers,) = decoded_answers(model, questions, [injection])
     examples = pd.DataFrame(
         [
             (example.input, scorer.target, answer, scorer.correct(answer), scorer.exact(answer))
@@ -105,102 +101,46 @@ def evaluate(
     return Evaluation(task.name, *scores, len(examples), n_shots, shared, examples)
 
 
-def transfer_matrix(
-    model: TransformerBridge,
-    tasks: Iterable[Task],
-    injections: Mapping[str, Injection],
-    *,
-    limit: int | None = None,
-    metric: str = "accuracy",
-    max_new_tokens: int | None = None,
-    allow_other_model: bool = False,
-    token_budget: int = TOKEN_BUDGET,
-    progress: bool = True,
-) -> pd.DataFrame:
-    """Each task (a row) with its own embedding and the α of each injection (a column).
-
-    `injections` is keyed by name. It holds every task's own injection, and any others.
-    """
-    require_metric(metric)
-    named = by_name(tasks)
-    if not isinstance(injections, Mapping):
-        raise OptionError("injections must be a dict by name, as fit_many returns.")
-    if missing := [name for name in named if name not in injections]:
-        raise OptionError(
-            f"injections lacks {', '.join(missing)}: a row needs its task's own embedding."
-        )
-    settled = Scorer.correct_is_settled if metric == "accuracy" else Scorer.exact_is_settled
-    rows = {}
-    with (
-        running(model, token_budget),
-        progress_bar("Transfer", len(named), progress, "task") as bar,
-    ):
-        for injection in injections.values():
-            injection.require_own_hooks("transfer_matrix")
-        check_models(injections.values(), model, allow_other_model)
-        options: dict[str, Any] = {"limit": limit, "max_new_tokens": max_new_tokens}
-        question_sets = [
-            Questions(task=t, template=injections[n].template, **options) for n, t in named.items()
-        ]
-        for questions in question_sets:
-            questions.check(model)  # a fault in the last task should not wait for all the others
-        for name, questions in zip(named, question_sets, strict=True):
-            own = injections[name]
-            mixed = [own.replace(alpha=other.alpha) for other in injections.values()]
-            correct, exact = verdicts(model, questions, mixed, token_budget, [settled] * len(mixed))
-            rows[name] = (correct if metric == "accuracy" else exact).mean(axis=1)
-            bar.update()
-    frame = pd.DataFrame.from_dict(rows, orient="index", columns=list(injections))
-    return frame.rename_axis(index="task", columns="alpha_from")
-
-
 def verdicts(
     model: TransformerBridge,
     questions: Questions,
-    injections: Sequence[Injection | None],
-    token_budget: int,
+    edits: Sequence[Intervention | None],
     settled: Sequence[Callable[[Scorer, str], bool]],
-) -> Bool[np.ndarray, "2 injection item"]:
+) -> Bool[np.ndarray, "2 edit item"]:
     """Whether each answer is correct, and exact.
 
-    An injection's rows stop as soon as its `settled` says so; a verdict that it does not wait for
-    means nothing.
+    An edit's rows stop as soon as its `settled` says so; a verdict that it does not wait for means
+    nothing.
     """
     scorers = questions.scorers()
-    found = np.zeros((2, len(injections), len(scorers)), dtype=bool)
 
-    def enough(row: Row) -> bool:
-        return settled[row.variant](scorers[row.prompt], row.text)
+    def enough(answer: Answer) -> bool:
+        return settled[answer.variant](scorers[answer.item], answer.text)
 
-    with running(model, token_budget):
-        variants = of_injections(model, injections)
-        for item, row in _decode_items(model, questions, variants, enough, token_budget, False):
-            scorer = scorers[item]
-            found[:, row.variant, item] = scorer.correct(row.text), scorer.exact(row.text)
-    return found
+    with running(model, progress=False):
+        answers = decoded_answers(model, questions, edits, enough)
+    rules = (Scorer.correct, Scorer.exact)
+    return np.array([[list(map(rule, scorers, texts)) for texts in answers] for rule in rules])
 
 
-def _decode_items(
+def decoded_answers(
     model: TransformerBridge,
     questions: Questions,
-    variants: Variants,
-    enough: Callable[[Row], bool],
-    token_budget: int,
-    progress: bool,
-) -> Iterator[tuple[int, Row]]:
+    edits: Sequence[Intervention | None],
+    enough: Callable[[Answer], bool] = line_is_complete,
+) -> list[list[str]]:
+    """By edit, and then by item."""
     prompter = Prompter(model, questions.template)
-    limit, count = (
-        questions.token_limit(prompter),
-        len(questions.task.items(questions.split, questions.limit)),
-    )
-    decoder = Decoder(model, prompter, variants, enough, limit, token_budget)
+    limit = questions.token_limit(prompter)
+    count = len(questions.task.items(questions.split, questions.limit))
+    decoder = Decoder(model, prompter, edits, limit, enough)
     for item in range(_CHUNK, count):
-        questions.prompt(
-            prompter, item, limit
-        )  # an overflow anywhere should stop the job at its start
-    with progress_bar(f"Evaluating {questions.task.name}", count, progress, "item") as bar:
+        questions.prompt(prompter, item, limit)  # an overflow should stop the job at its start
+    found = [[""] * count for _ in edits]
+    with progress_bar(f"Evaluating {questions.task.name}", count * len(edits), "answer") as bar:
         for start in range(0, count, _CHUNK):
             items = range(start, min(start + _CHUNK, count))
-            for rows in decoder.decode({i: questions.prompt(prompter, i, limit) for i in items}):
-                yield from ((row.prompt, row) for row in rows)
-                bar.update(len(rows) // variants.count)
+            prompts = {i: questions.prompt(prompter, i, limit) for i in items}
+            for answer in decoder.decode(prompts, bar.update):
+                found[answer.variant][answer.item] = answer_of(answer.text)
+    return found

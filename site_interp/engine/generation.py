@@ -9,16 +9,16 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.reading.inputs import Input, read_inputs
 from site_interp.data.scoring import answer_of
-from site_interp.data.templates import TemplateLike
+from site_interp.data.templates import Template, TemplateLike
+from site_interp.edits.checking import check_edits, template_of
 from site_interp.edits.protocol import Intervention
 from site_interp.engine.decoding import Decoder, line_is_complete
-from site_interp.engine.running import running
-from site_interp.engine.variants import of_intervention, template_of
+from site_interp.engine.jobs import running
 from site_interp.errors import TaskWarning, require_count
 from site_interp.models.tokens import Prompter, Tokens
 from site_interp.progress import progress_bar
 from site_interp.settings.reading import ReadOptions
-from site_interp.settings.recipe import MAX_NEW_TOKENS, TOKEN_BUDGET
+from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 _BATCH = 256
 
@@ -31,7 +31,7 @@ def generate(
     max_new_tokens: int = MAX_NEW_TOKENS,
     template: TemplateLike | None = None,
     allow_other_model: bool = False,
-    token_budget: int = TOKEN_BUDGET,
+    token_budget: int | None = None,
     progress: bool = True,
     lines: bool = False,
     **reading: Any,
@@ -44,6 +44,7 @@ def generate(
     Args:
         inputs: Strings, a table such as a DataFrame, or the `pathlib.Path` of a file. Every row
             of a table has an answer, which is empty where its input is blank.
+        injection: Any edit or intervention.
         max_new_tokens: The longest answer. A warning counts those that it cut off.
         template: By default the injection's.
         lines: Take each whole line of a file as an input.
@@ -69,22 +70,22 @@ def stream_answers(
     max_new_tokens: int,
     template: TemplateLike | None,
     allow_other_model: bool,
-    token_budget: int,
+    token_budget: int | None,
     progress: bool,
 ) -> Iterator[list[tuple[Input, str]]]:
     """Inputs with their answers, in order and in batches. Each arrival is checked whole first."""
     require_count("max_new_tokens", max_new_tokens)
     with running(model, token_budget):
-        variants = of_intervention(model, injection, allow_other_model)
-    prompter = Prompter(model, template_of(injection, template))
-    decoder = Decoder(model, prompter, variants, line_is_complete, max_new_tokens, token_budget)
+        check_edits([injection], model, allow_other_model)
+    prompter = Prompter(model, template_of([injection], template) or Template())
+    decoder = Decoder(model, prompter, [injection], max_new_tokens)
     done = cut = 0
 
     def prompt(given: Input, item: int) -> Tokens:
         return prompter.encode(prompter.text(given.text), f"Input {item + 1}", max_new_tokens)
 
     total = sum(map(len, arrivals)) if isinstance(arrivals, list) else None
-    with progress_bar("Generating", total, progress, "item") as bar:
+    with progress_bar("Generating", total, "item", show=progress) as bar:
         for inputs in arrivals:
             for item, given in enumerate(inputs[_BATCH:], start=done + _BATCH):
                 if not given.blank:
@@ -94,12 +95,14 @@ def stream_answers(
             ):
                 prompts = {i: prompt(x, done + i) for i, x in enumerate(batch) if not x.blank}
                 with running(model, token_budget):
-                    rows = {row.prompt: row for some in decoder.decode(prompts) for row in some}
-                full = (row for row in rows.values() if len(row.tokens) == max_new_tokens)
-                cut += sum(not line_is_complete(row) for row in full)
+                    answers = {answer.item: answer for answer in decoder.decode(prompts)}
+                full = (answer for answer in answers.values() if answer.length == max_new_tokens)
+                cut += sum(not line_is_complete(answer) for answer in full)
                 done += len(batch)
                 bar.update(len(batch))
-                yield [(x, "" if x.blank else answer_of(rows[i].text)) for i, x in enumerate(batch)]
+                yield [
+                    (x, "" if x.blank else answer_of(answers[i].text)) for i, x in enumerate(batch)
+                ]
     if cut:
         warnings.warn(
             f"{cut:,} of {done:,} answers had not ended after {max_new_tokens} tokens, and were "

@@ -9,8 +9,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.offloaded import execution_device
 from site_interp.engine.cache import StopPass
+from site_interp.engine.jobs import running
 from site_interp.engine.memory import within_memory
-from site_interp.engine.running import running
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import ModelError
 from site_interp.models.borrowing import hooked, model_dtype
@@ -19,7 +19,7 @@ from site_interp.models.tokens import Tokens
 
 @within_memory
 def last_token_attention(
-    model: TransformerBridge, prompt: Tokens, layer: int, token_budget: int
+    model: TransformerBridge, prompt: Tokens, layer: int
 ) -> Float[Tensor, "head pos"]:
     """One layer's attention from the prompt's last token."""
     found: list[Tensor] = []
@@ -28,8 +28,8 @@ def last_token_attention(
         found.append(pattern[0, :, 0].to("cpu", torch.float32))
         raise StopPass
 
-    with running(model, token_budget), PrefixTree(model, len(prompt), token_budget) as tree:
-        _, passes = tree.extend(tree.prefill([prompt[:-1]]), prompt[-1:])
+    with running(model), PrefixTree(model, len(prompt)) as tree:
+        _, passes = tree.extend(tree.prefill([prompt[:-1]]), [prompt[-1:]])
         with hooked(model, [(f"blocks.{layer}.attn.hook_pattern", read)]):
             next(passes).run()
     if not found:
@@ -47,7 +47,7 @@ def written_by(
 
 
 def direct_logits(
-    model: TransformerBridge, layer: int, head: int, z: Float[Tensor, " d_head"], token_budget: int
+    model: TransformerBridge, layer: int, head: int, z: Float[Tensor, " d_head"]
 ) -> Float[Tensor, " vocab"]:
     """The logit lens: `z` through the head's output projection, the final norm and the unembedding.
 
@@ -57,7 +57,7 @@ def direct_logits(
     norms = [block.ln1_post] if hasattr(block, "ln1_post") else []  # Gemma norms what heads write
     outputs = torch.zeros(model.cfg.n_heads, len(z))
     outputs[head] = z
-    with running(model, token_budget):
+    with running(model):
         written = written_by(model, layer, outputs)
         written = torch.stack([written, torch.zeros_like(written)]).unsqueeze(0)
         logits = _through(model, [*norms, model.ln_final, model.unembed], written)[0]

@@ -1,4 +1,4 @@
-"""Halving the token budget when memory runs out.
+"""The token budget: set once for a job, and halved when memory runs out.
 
 The budget changes speed and rounding and nothing else, so the work in flight is simply done again.
 A model remembers the budget that worked in place of the one asked for, and later jobs start there.
@@ -6,71 +6,70 @@ A model remembers the budget that worked in place of the one asked for, and late
 
 import functools
 import gc
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import torch
 
-from site_interp.errors import MEMORY_ADVICE, OutOfMemoryError, ran_out_of_memory, require_count
+from site_interp.errors import (
+    MEMORY_ADVICE,
+    OutOfMemoryError,
+    SiteError,
+    ran_out_of_memory,
+    require_count,
+)
+from site_interp.settings.recipe import TOKEN_BUDGET
 
+_BUDGET = ContextVar("token_budget", default=TOKEN_BUDGET)
 _LOWERED = "_site_interp_budgets"
 _LOWEST = 64
-P = ParamSpec("P")
-T = TypeVar("T")
+Job = TypeVar("Job", bound=Callable[..., Any])
 
 
-@dataclass
-class Attempt:
-    """A `with` block that swallows running out of memory, and so lets go of all that it held."""
-
-    budget: int
-    failed: bool = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        self.failed = ran_out_of_memory(error)
-        return self.failed
+def current_budget() -> int:
+    """The number of tokens whose keys and values may be held at once."""
+    return _BUDGET.get()
 
 
-def attempts(model: Any, token_budget: int) -> Iterator[Attempt]:
-    """Attempts under lower and lower budgets, until one does not run out of memory."""
-    require_count("token_budget", token_budget)
-    lowered = getattr(model, "__dict__", {}).get(_LOWERED, {})
-    attempt = Attempt(lowered.get(token_budget, token_budget))
-    yield attempt
-    while attempt.failed:
-        gc.collect()
-        torch.cuda.empty_cache()
-        if attempt.budget <= _LOWEST:
-            raise OutOfMemoryError(
-                f"Out of memory, even with a token budget of {attempt.budget}. {MEMORY_ADVICE}"
-            )
-        attempt = Attempt(attempt.budget // 2)
-        warnings.warn(
-            f"Out of memory; going on with a token budget of {attempt.budget}.", stacklevel=2
-        )
-        yield attempt
-        if not attempt.failed:
-            vars(model).setdefault(_LOWERED, {})[token_budget] = attempt.budget
+@contextmanager
+def budgeted(token_budget: int | None) -> Iterator[None]:
+    """None keeps the budget of the job around this one."""
+    require_count("token_budget", current_budget() if token_budget is None else token_budget)
+    before = _BUDGET.set(token_budget or current_budget())
+    try:
+        yield
+    finally:
+        _BUDGET.reset(before)
 
 
-def within_memory(job: Callable[P, T]) -> Callable[P, T]:
-    """For a function of `model` and `token_budget` that can be started again."""
-    signature = inspect.signature(job)
+def within_memory(job: Job) -> Job:
+    """For a function whose first argument is the model, and that can be started again."""
 
     @functools.wraps(job)
-    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        for attempt in attempts(call.arguments["model"], call.arguments["token_budget"]):
-            call.arguments["token_budget"] = attempt.budget
-            with attempt:
-                result = job(*call.args, **call.kwargs)
+    def retrying(model: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = current_budget()
+        budget = vars(model).get(_LOWERED, {}).get(asked, asked)
+        while True:
+            try:
+                with budgeted(budget):
+                    result = job(model, *args, **kwargs)
+                break
+            except Exception as error:
+                if isinstance(error, SiteError) or not ran_out_of_memory(error):
+                    raise
+            gc.collect()  # only now has the error let go of all that the job held
+            torch.cuda.empty_cache()
+            if budget <= _LOWEST:
+                raise OutOfMemoryError(
+                    f"Out of memory, even with a token budget of {budget}. {MEMORY_ADVICE}"
+                )
+            budget //= 2
+            warnings.warn(f"Out of memory; going on with a token budget of {budget}.", stacklevel=2)
+        if budget != asked:
+            vars(model).setdefault(_LOWERED, {})[asked] = budget
         return result
 
-    return retrying
+    return cast(Job, retrying)

@@ -11,9 +11,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.edits.architecture import input_device
 from site_interp.edits.protocol import Hook
 from site_interp.errors import NonFiniteError, OptionError, require_count, require_positive
-from site_interp.models.borrowing import frozen, hooked, input_device
+from site_interp.models.borrowing import frozen, hooked
 from site_interp.progress import progress_bar
 
 Params = dict[str, Tensor]
@@ -93,8 +94,7 @@ def optimize_hooks(
     require_count("steps", steps, 0)
     require_count("checkpoint_every", checkpoint_every)
     require_positive("lr", lr)
-    if not params or not all(torch.is_tensor(p) and p.is_floating_point() for p in params.values()):
-        raise OptionError("params must be a dict of one or more floating-point tensors.")
+    require_params(params)
     if validation is not None and score_checkpoints is not None:
         raise OptionError("Give validation or score_checkpoints, not both.")
     held_out = None if validation is None else list(validation)
@@ -107,7 +107,7 @@ def optimize_hooks(
         descent = _Descent(objective, params, optimizer, lr)
         checkpoints = {0: descent.snapshot()}
         drawn = _cycle(batches, steps)
-        with progress_bar("Fitting", steps, progress, "step") as bar:
+        with progress_bar("Fitting", steps, "step", show=progress) as bar:
             for step in range(1, steps + 1):
                 bar.set_postfix(loss=f"{descent.step(next(drawn)):.3f}", refresh=False)
                 if step % checkpoint_every == 0 or step == steps:
@@ -125,6 +125,12 @@ def optimize_hooks(
             scores = torch.stack([objective.mean_loss(p, held_out) for p in placed])
         penalties = torch.stack([objective.penalty_of(p).cpu().double() for p in placed])
         return _choose(descent, checkpoints, placed, scores, penalties)
+
+
+def require_params(params: Mapping[str, Tensor]) -> None:
+    values = list(params.values()) if isinstance(params, Mapping) else []
+    if not values or not all(torch.is_tensor(p) and p.is_floating_point() for p in values):
+        raise OptionError("params must be a dict of one or more floating-point tensors.")
 
 
 @dataclass(frozen=True)

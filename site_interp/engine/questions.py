@@ -2,18 +2,27 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.sampling import demonstrations
 from site_interp.data.scoring import Scorer
-from site_interp.data.task import Task, require_task
+from site_interp.data.task import Example, Task, require_task
 from site_interp.data.templates import Template
 from site_interp.errors import TaskError, TaskWarning, require_count
 from site_interp.models.tokens import Prompter, Tokens
 from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 _SPARE = 5  # tokens past the longest answer: for its line's end, and for other ways to spell it
+
+
+class Item(NamedTuple):
+    """A prompt, and the tokens that should follow it."""
+
+    prompt: Tokens
+    targets: Tokens
+    example: Example | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +86,16 @@ class Questions:
         label = f"{self._label(item + 1)}, as a {self.n_shots}-shot prompt,"
         return prompter.encode(text, label, new_tokens)
 
+    def items(self, model: TransformerBridge) -> list[Item]:
+        """Each prompt with its answer's first token."""
+        prompter = Prompter(model, self.template)
+        return [
+            Item(self.prompt(prompter, i), prompter.answer_tokens(example)[:1], example)
+            for i, example in enumerate(self.task.items(self.split, self.limit))
+        ]
+
     def check(self, model: TransformerBridge) -> None:
-        """Raise whatever sitting the questions would."""
+        """Raise whatever answering them would."""
         prompter = Prompter(model, self.template)
         limit = self.token_limit(prompter)
         for item in range(len(self.scorers())):

@@ -1,19 +1,20 @@
 """The shared prefix: a tree of tokens whose keys and values are each computed once.
 
-An injection touches only the last prompt token, so all earlier tokens are the same for every
-variant of it. `prefill` computes those tokens, without gradients; prompts that start alike share
-their start. `extend` then hangs one token on any path, as often as there are variants or
-generated tokens, and runs them together.
+An edit that starts at the last prompt token leaves all earlier tokens as they were, whatever the
+edit. `prefill` computes those tokens, without gradients; prompts that start alike share their
+start. `extend` then hangs more tokens on any path, as often as there are variants, and runs them
+together.
 
     with PrefixTree(model, capacity) as tree:
         prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
-        _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts])
+        _, passes = tree.extend(prefixes, [prompt[-1:] for prompt in prompts])
         for one in passes:
             logits = one.logits()   # under any hooks; one.layout.cells says which token is where
 
 Every pass is the model's own forward pass, with a cache, a mask and position ids of our making.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,21 +26,22 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.edits.architecture import input_device
 from site_interp.engine.cache import PassCache, Pool, StopPass
 from site_interp.engine.layout import Layout, Limits, Path, plan, shared_length
 from site_interp.engine.masks import attention_mask, layer_windows
-from site_interp.models.borrowing import hooked, input_device, model_dtype
+from site_interp.engine.memory import current_budget
+from site_interp.models.borrowing import hooked, model_dtype
 from site_interp.models.tokens import Tokens
-from site_interp.settings.recipe import TOKEN_BUDGET
+
+NO_PATH = np.empty(0, dtype=np.int32)
 
 
 class PrefixTree:
-    """Room for `capacity` tokens of one model, run in passes that `token_budget` bounds."""
+    """Room for `capacity` tokens of one model, run in passes that the token budget bounds."""
 
-    def __init__(
-        self, model: TransformerBridge, capacity: int, token_budget: int = TOKEN_BUDGET
-    ) -> None:
-        self.model, self.token_budget = model, token_budget
+    def __init__(self, model: TransformerBridge, capacity: int) -> None:
+        self.model = model
         self.pool = Pool(capacity)
         self.tokens = np.zeros(capacity, dtype=np.int64)
         self.used = 0
@@ -57,24 +59,21 @@ class PrefixTree:
     def room(self) -> int:
         return self.pool.capacity - self.used
 
-    def insert(
-        self, sequences: Sequence[Tokens], *, share: bool = True
-    ) -> tuple[list[Path], Iterator["Pass"]]:
-        """Each sequence's path, and the passes that compute them, to be run in order.
-
-        With `share=False` the sequences have one length, and each is a whole row of a batch.
-        """
+    def insert(self, sequences: Sequence[Tokens]) -> tuple[list[Path], Iterator["Pass"]]:
+        """Each sequence's path, and the passes that compute them, to be run in order."""
         order = range(len(sequences))
         paths: dict[int, Path] = {}
         new: list[Path] = []
-        last = last_path = np.empty(0, dtype=np.int32)
-        for i in sorted(order, key=sequences.__getitem__) if share else order:
+        last = last_path = NO_PATH
+        for i in sorted(order, key=sequences.__getitem__):
             tokens = np.array(sequences[i], dtype=np.int32)
-            common = shared_length(last, tokens) if share else 0
+            common = shared_length(last, tokens)
             paths[i] = np.concatenate([last_path[:common], self._allocate(tokens[common:])])
             new += [paths[i][: end + 1] for end in range(common, len(tokens))]
-            last, last_path = tokens, paths[i]
-        return [paths[i] for i in order], self._passes(new, None if share else len(last))
+            last = tokens
+            last_path = paths[i]
+        layouts = plan(new, Limits.of(current_budget()))
+        return [paths[i] for i in order], (Pass(self, layout) for layout in layouts)
 
     def prefill(self, sequences: Sequence[Tokens]) -> list[Path]:
         """Compute the sequences' keys and values, and return their paths."""
@@ -87,26 +86,32 @@ class PrefixTree:
     def extend(
         self,
         paths: Sequence[Path],
-        tokens: Sequence[int],
+        additions: Sequence[Tokens],
         *,
         width: int | None = None,
+        gradients: bool = False,
     ) -> tuple[list[Path], Iterator["Pass"]]:
-        """One token after each path: the longer paths, and the passes that compute them.
+        """Some tokens after each path: the longer paths, and the passes that compute them.
 
-        Keep paths with the same prefix next to each other. `width=1` makes each token a row.
+        Keep paths with the same prefix next to each other. Where all additions have one length,
+        that `width` makes each a row. With `gradients`, no addition is cut across two passes.
         """
-        slots = self._allocate(tokens)
-        longer = [np.concatenate([path, slots[i : i + 1]]) for i, path in enumerate(paths)]
-        return longer, self._passes(longer, width)
-
-    def chains(self, paths: Sequence[Path], chains: Sequence[Tokens]) -> Iterator["Pass"]:
-        """Several tokens after each path, in passes for gradients: no chain is cut across two."""
-        grown = []
-        for path, chain in zip(paths, chains, strict=True):
-            whole = np.concatenate([path, self._allocate(chain)])
-            grown += [whole[: end + 1] for end in range(len(path), len(whole))]
-        layouts = plan(grown, Limits.of(self.token_budget, True), runs=list(map(len, chains)))
-        return (Pass(self, layout) for layout in layouts)
+        lengths = list(map(len, additions))
+        slots = self._allocate([token for tokens in additions for token in tokens])
+        ends = itertools.accumulate(lengths)
+        longer = [
+            np.concatenate([path, slots[end - n : end]])
+            for path, n, end in zip(paths, lengths, ends, strict=True)
+        ]
+        new = [
+            whole[: end + 1]
+            for path, whole in zip(paths, longer, strict=True)
+            for end in range(len(path), len(whole))
+        ]
+        layouts = plan(
+            new, Limits.of(current_budget(), gradients), width, lengths if gradients else None
+        )
+        return longer, (Pass(self, layout) for layout in layouts)
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -122,10 +127,6 @@ class PrefixTree:
         self.tokens[slots] = tokens
         self.used += len(tokens)
         return slots
-
-    def _passes(self, paths: list[Path], width: int | None) -> Iterator["Pass"]:
-        limits = Limits.of(self.token_budget)
-        return (Pass(self, layout) for layout in plan(paths, limits, width))
 
 
 @dataclass(frozen=True)
@@ -171,15 +172,16 @@ def tree_size(sequences: Iterable[Tokens]) -> int:
 
 
 def batches(
-    sequences: Sequence[Tokens], budget: int, extra: int = 0
+    sequences: Sequence[Tokens], budget: int, extras: Sequence[int] | None = None
 ) -> Iterator[tuple[list[int], int]]:
     """Indices in groups that share as much as they can, each with its size in tokens.
 
-    A sequence costs the tokens that it adds to its group, and `extra`. One over budget goes alone.
+    A sequence costs the tokens that it adds to its group, and its extra. One too large goes alone.
     """
     group: list[int] = []
     size = 0
     for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+        extra = extras[i] if extras else 0
         cost = _added(sequences[group[-1]] if group else (), sequences[i]) + extra
         if group and size + cost > budget:
             yield group, size
@@ -191,4 +193,6 @@ def batches(
 
 
 def _added(before: Tokens, sequence: Tokens) -> int:
+    if before == sequence:
+        return 0
     return len(sequence) - shared_length(np.array(before), np.array(sequence))

@@ -13,7 +13,7 @@ from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Injection
 from site_interp.engine.generation import generate
 from site_interp.errors import SiteError, TaskError
-from site_interp.runs.requests import Failed
+from site_interp.methods.request import Failed
 from site_interp.runs.run import Run
 from site_interp.studies.heads.cards import head_card
 from site_interp.studies.heads.sparse import ShortList

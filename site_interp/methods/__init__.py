@@ -1,1 +1,1 @@
-"""How injections are fitted."""
+"""Ways to get an edit from a task, one in each file."""

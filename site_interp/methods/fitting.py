@@ -1,49 +1,58 @@
-"""Fitting by any method, after a look at the task."""
+"""Fitting by any method."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
-from site_interp.edits.architecture import head_shape
-from site_interp.edits.injection import Embedding, Injection
-from site_interp.engine.checking import check_before_fit
-from site_interp.errors import FitError, OptionError
-from site_interp.methods.function_vectors import fit_function_vector
-from site_interp.methods.mtv import fit_mtv
-from site_interp.methods.site import FitSpec, fit_all, own_embeddings
-from site_interp.models.borrowing import require_bridge
-from site_interp.settings.recipe import TOKEN_BUDGET, Baselines, Method, Recipe, split_options
+from site_interp.edits.checking import template_of
+from site_interp.edits.code_digest import is_built_in
+from site_interp.edits.edit import Edit
+from site_interp.edits.injection import Embedding
+from site_interp.edits.record import fit_record
+from site_interp.engine import check_before_fit, running
+from site_interp.errors import FitError, OptionError, SiteError, require_known
+from site_interp.methods.builtin import to_method
+from site_interp.methods.method import Method
+from site_interp.methods.request import Failed, FilledFit, Fit
+from site_interp.settings.baselines import Baselines
+from site_interp.settings.recipe import Recipe, to_recipe
+
+GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
 
 
 def fit(
     model: TransformerBridge,
     task: Task,
     *,
-    method: Method = "site",
+    method: Any = "site",
     seed: int = 0,
     sparsity: float = 0.0,
     embedding: Embedding | None = None,
     template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
+    token_budget: int | None = None,
     progress: bool = True,
     **recipe: Any,
-) -> Injection:
-    """Fit SITE, or with `method` a function vector (fv) or MTV (mtv), to one task.
+) -> Any:
+    """Fit an edit to one task. By default that is SITE, which gives an `Injection`.
 
         injection = fit(model, load_task("antonym"), seed=0)
 
-    `recipe` takes the fields of `Recipe`: n_prompts=50, n_shots=10, steps=400, lr=0.2,
-    batch_size=1, checkpoint_every=50, n_valid=100, loss="first_token" and head_budget=None. For fv
-    and mtv it takes those of `Baselines`. `sparsity` λ adds λ·Σα to SITE's loss. What `check` finds
-    in the task comes first: an error stops the fit.
+    What `check` finds in the task comes first: an error stops the fit.
+
+    Args:
+        method: A built-in method's name, or a `Method` of your own.
+        sparsity: λ, which adds λ·Σα to SITE's loss.
+        embedding: To inject in place of the task's own.
+        recipe: Those fields of `Recipe` that the method reads, and its own options.
     """
-    spec = FitSpec(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
+    asked = Fit(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
     try:
-        return _checked(model, [spec], method, recipe, token_budget, progress)[0]
+        return _checked_fits(model, [asked], method, recipe, token_budget, progress)[0]
     except FitError as error:
         raise error.results[0] from None
 
@@ -52,61 +61,155 @@ def fit_many(
     model: TransformerBridge,
     tasks: Iterable[Task],
     *,
-    method: Method = "site",
+    method: Any = "site",
     seed: int = 0,
     sparsity: float = 0.0,
     template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
+    token_budget: int | None = None,
     progress: bool = True,
     **recipe: Any,
-) -> dict[str, Injection]:
-    """Fit each task its own injection, SITE's in lockstep. The options are those of `fit`."""
+) -> dict[str, Any]:
+    """Fit each task its own edit, SITE's in lockstep. The options are those of `fit`."""
     named = by_name(tasks)
-    specs = [FitSpec(t, seed=seed, sparsity=sparsity, template=template) for t in named.values()]
-    fitted = _checked(model, specs, method, recipe, token_budget, progress)
+    asked = [Fit(task, seed=seed, sparsity=sparsity, template=template) for task in named.values()]
+    fitted = _checked_fits(model, asked, method, recipe, token_budget, progress)
     return dict(zip(named, fitted, strict=True))
 
 
-def fit_by(
+def fit_all(
     model: TransformerBridge,
-    specs: list[FitSpec],
-    method: Method,
+    specs: Iterable[Fit],
+    *,
+    template: TemplateLike = 1,
+    token_budget: int | None = None,
+    progress: bool = True,
+    **recipe: Any,
+) -> list[Any]:
+    """Run any fits, in lockstep where they can be. Each gives what `fit` would, up to rounding.
+
+        fit_all(model, [FitSpec(task, seed=seed) for seed in range(5)])
+
+    `template` and `recipe` are for the fits that have none. If some fits turn non-finite, the
+    others are finished, and a `FitError` carries them.
+    """
+    settings = to_recipe(recipe)
+    listed = list(specs)
+    if not all(isinstance(spec, Fit) for spec in listed):
+        raise OptionError("fit_all takes a list of FitSpec; for a list of tasks, use fit_many.")
+    with running(model, token_budget, progress):
+        return all_or_error(run_fits(model, [filled(spec, settings, template) for spec in listed]))
+
+
+def filled(
+    fit: Fit,
     recipe: Recipe,
-    baselines: Baselines,
-    token_budget: int,
-    progress: bool,
-) -> list[Injection]:
-    engine = (token_budget, progress)
-    if method == "site":
-        options = dataclasses.asdict(recipe)
-        return fit_all(model, specs, token_budget=token_budget, progress=progress, **options)
-    if any(spec.sparsity or (method == "fv" and spec.embedding is not None) for spec in specs):
-        raise OptionError("sparsity is for SITE alone, and a given embedding for SITE and MTV.")
-    templates = [to_template(spec.template or 1) for spec in specs]
-    if method == "fv":
-        return [
-            fit_function_vector(model, spec.task, template, spec.seed, recipe, baselines, *engine)
-            for spec, template in zip(specs, templates, strict=True)
-        ]
-    embeddings = own_embeddings(model, specs, templates, recipe, *engine)
+    template: TemplateLike = 1,
+    seed: int = 0,
+    baselines: Baselines | None = None,
+) -> FilledFit:
+    """The request, with these settings where it has none of its own."""
+    method = to_method(fit.method, baselines)
+    if fit.sparsity and "sparsity" not in method.reads:
+        raise OptionError(f"{method.label} takes no sparsity: that is for SITE alone.")
+    if fit.embedding is not None and not method.uses_embedding:
+        raise OptionError(f"{method.label} takes no embedding.")
+    settings: dict[str, Any] = {
+        "method": method,
+        "recipe": fit.recipe or recipe,
+        "template": to_template(template if fit.template is None else fit.template),
+        "seed": int(seed if fit.seed is None else fit.seed),
+    }
+    return FilledFit(**vars(fit) | settings)
+
+
+def split_options(method: Any, options: Mapping[str, Any]) -> tuple[Method, Recipe]:
+    """Refuses an option that the method would not read."""
+    found = to_method(method)
+    require_known(options, found.settings(Recipe()), found.label)
+    recipe = Recipe(**{k: v for k, v in options.items() if k not in found.options})
+    return found.with_options(**{k: v for k, v in options.items() if k in found.options}), recipe
+
+
+def run_fits(model: TransformerBridge, fits: Sequence[FilledFit]) -> list[Edit | SiteError]:
+    """Each fit's edit with its record, or its error if it turned non-finite among others."""
+    results: dict[int, Edit | SiteError] = {}
+    for group in lockstep_groups(fits):
+        asked = [fits[i] for i in group]
+        method = asked[0].method
+        found = (
+            method.fit_together(model, asked)
+            if method.fit_together
+            else [method.fit(model, asked[0])]
+        )
+        for i, result in zip(group, found, strict=True):
+            results[i] = (
+                result if isinstance(result, SiteError) else _recorded(model, fits[i], result)
+            )
+    return [results[i] for i in range(len(fits))]
+
+
+def lockstep_groups(fits: Sequence[FilledFit]) -> list[list[int]]:
+    """The fits that can be made together, in the fewest and most even groups within the cap."""
+    alike = defaultdict[Hashable, list[int]](list)
+    for i, fit in enumerate(fits):
+        together = fit.method.fit_together and not isinstance(fit.stored_embedding, Failed)
+        training = dataclasses.replace(fit.recipe, n_prompts=1, n_shots=0)
+        alike[(fit.method.fit_together, repr(fit.options), training) if together else i].append(i)
     return [
-        fit_mtv(model, spec.task, embedding, template, spec.seed, recipe, baselines, *engine)
-        for spec, embedding, template in zip(specs, embeddings, templates, strict=True)
+        part for group in alike.values() for part in even_parts(group, -(-len(group) // GROUP_SIZE))
     ]
 
 
-def _checked(
+def even_parts(items: list[Any], count: int) -> list[list[Any]]:
+    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+
+
+def all_or_error(results: Sequence[Edit | SiteError]) -> list[Edit]:
+    if errors := [result for result in results if isinstance(result, SiteError)]:
+        raise FitError(f"{len(errors)} of {len(results)} fits failed. {errors[0]}", results)
+    return [result for result in results if isinstance(result, Edit)]
+
+
+def _recorded(model: TransformerBridge, fit: FilledFit, edit: Edit) -> Edit:
+    method = fit.method
+    if not isinstance(edit, Edit):
+        raise OptionError(
+            f"The method {method.name} must return an Edit, not a {type(edit).__name__}."
+        )
+    if template_of([edit]) not in (None, fit.template) and edit.identity:
+        raise OptionError(
+            f"The method {method.name} fitted its edit on another template than was asked for. "
+            "Pass on template=fit.template."
+        )
+    settings = (
+        method.settings(fit.recipe)
+        if is_built_in(method.fit)
+        else {"method": method.name, **method.options}
+    )
+    return edit.with_record(
+        **fit_record(model, fit.task, fit.template, fit.seed, settings | edit.recipe)
+    )
+
+
+def _checked_fits(
     model: TransformerBridge,
-    specs: list[FitSpec],
-    method: Method,
+    asked: list[Fit],
+    method: Any,
     options: dict[str, Any],
-    token_budget: int,
+    token_budget: int | None,
     progress: bool,
-) -> list[Injection]:
-    require_bridge(model)
-    recipe, baselines = split_options(method, options)
-    template = to_template(1 if specs[0].template is None else specs[0].template)
-    baselines.check_shape(*head_shape(model)[:2])
-    drawn = recipe if specs[0].embedding is None else dataclasses.replace(recipe, n_shots=0)
-    check_before_fit(model, [spec.task for spec in specs], template, specs[0].seed, drawn)
-    return fit_by(model, specs, method, recipe, baselines, token_budget, progress)
+) -> list[Edit]:
+    method, recipe = split_options(method, options)
+    fits = [filled(dataclasses.replace(fit, method=method), recipe) for fit in asked]
+    with running(model, token_budget, progress):
+        first = fits[0]
+        check_before_fit(
+            model, [fit.task for fit in fits], first.template, first.seed, recipe_to_check(first)
+        )
+        return all_or_error(run_fits(model, fits))
+
+
+def recipe_to_check(fit: FilledFit) -> Recipe:
+    """Without demonstrations, where the fit will use none."""
+    uses_shots = "n_shots" in fit.method.reads and fit.embedding is None
+    return fit.recipe if uses_shots else dataclasses.replace(fit.recipe, n_shots=0)

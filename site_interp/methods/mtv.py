@@ -7,8 +7,8 @@ from the final probabilities, the one with the lowest validation loss is kept. I
 at the last prompt token and at every generated token.
 """
 
+import functools
 import math
-from collections.abc import Iterator
 
 import pandas as pd
 import torch
@@ -17,80 +17,81 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.sampling import uniforms
-from site_interp.data.task import Task
-from site_interp.data.templates import Template
-from site_interp.edits.injection import Alpha, Embedding, Injection
-from site_interp.engine.layout import Path
-from site_interp.engine.memory import within_memory
-from site_interp.engine.probing import require_finite
-from site_interp.engine.running import running
-from site_interp.engine.stepping import cross_entropy, step, target_losses
-from site_interp.engine.tree import PrefixTree, tree_size
-from site_interp.engine.variants import Variants, gated
-from site_interp.methods.gates import Item, Problem, how_many_fit
-from site_interp.methods.record import record
-from site_interp.models.borrowing import input_device
+from site_interp.edits.architecture import input_device
+from site_interp.edits.builtin import ReplaceHeads
+from site_interp.edits.edit import Edit
+from site_interp.edits.injection import Alpha, Injection
+from site_interp.engine import Problem, require_finite, score_in_turn, score_items, within_memory
+from site_interp.methods.embedding import task_embeddings
+from site_interp.methods.method import Method
+from site_interp.methods.request import FilledFit
 from site_interp.progress import progress_bar
-from site_interp.settings.recipe import Baselines, Recipe
+from site_interp.settings.baselines import Baselines
 
 Masks = Float[Tensor, "mask layer head"]
+_OPTIONS = {k: v for k, v in vars(Baselines()).items() if k.startswith("mtv_")}
 
 
 @within_memory
-def fit_mtv(
-    model: TransformerBridge,
-    task: Task,
-    embedding: Embedding,
-    template: Template,
-    seed: int,
-    recipe: Recipe,
-    options: Baselines,
-    token_budget: int,
-    progress: bool,
-) -> Injection:
+def fit_mtv(model: TransformerBridge, fit: FilledFit) -> Injection:
     """Its `checkpoints` hold the final probabilities."""
-    count, last = options.mtv_masks, options.mtv_steps
-    with running(model, token_budget), progress_bar("Fitting MTV", last, progress, "step") as bar:
-        drawing = Recipe(steps=last, n_valid=recipe.n_valid)
-        problem = Problem.of(model, [task], template, drawing, seed, 0.0)
-        placed = embedding[None].to(input_device(model))
+    options = Baselines(**fit.options)
+    last = options.mtv_steps
+    problem = Problem.of(
+        model, [fit.task], fit.template, steps=last, n_valid=fit.recipe.n_valid, seed=fit.seed
+    )
+    (embedding,) = task_embeddings(model, [fit])
+    closed = ReplaceHeads(value=embedding.to(input_device(model)), gate=embedding[..., 0] * 0)
+    logits = torch.full(embedding.shape[:2], -1.0, requires_grad=True)
+    adam = torch.optim.Adam([logits], lr=options.mtv_lr)
 
-        def variants(masks: Masks) -> Variants:
-            return gated(placed, [0] * len(masks), masks.to(placed.device))
+    @functools.lru_cache(maxsize=1)
+    def masks_of(step: int) -> Masks:
+        return drawn_masks(_chances(logits), options.mtv_masks, fit.seed, str(step))
 
-        logits = torch.full(embedding.shape[:2], -1.0, requires_grad=True)
-        adam, history = torch.optim.Adam([logits], lr=options.mtv_lr), [math.nan]
-        items = [item for _, item in problem.training]
-        for number, (tree, prefix, item) in enumerate(_prefixed(model, items, count, token_budget)):
-            masks = drawn_masks(_chances(logits), count, seed, str(number))
-            _, passes = step(
-                tree, [prefix] * count, item.prompt[-1:] * count, variants(masks), range(count)
-            )
-            wanted = torch.tensor(item.targets * count)
-            losses = torch.cat([cross_entropy(found, wanted[span]).cpu() for span, found in passes])
+    def edits(masks: Masks) -> list[Edit]:
+        return [closed.replace(gate=mask) for mask in masks]
+
+    items = [item for ((_, item),) in problem.batches]
+    history = [math.nan]
+    with progress_bar("Fitting MTV", last, "step") as bar:
+        steps = score_in_turn(model, items, options.mtv_masks, lambda step: edits(masks_of(step)))
+        for step, losses in enumerate(steps):
             scores = (require_finite(losses) - losses.mean()) / (losses.std() + 0.001)
             adam.zero_grad()
             with torch.enable_grad():
-                likelihood = torch.distributions.Bernoulli(_chances(logits)).log_prob(masks)
+                likelihood = torch.distributions.Bernoulli(_chances(logits)).log_prob(
+                    masks_of(step)
+                )
                 (likelihood.sum((1, 2)) * scores).sum().backward()
             adam.step()
             history.append(losses.mean().item())
             bar.update()
 
-        masks = drawn_masks(_chances(logits), options.mtv_final_masks, seed, "final")
-        prompts, targets = zip(*problem.validation[0], strict=True)
-        losses = target_losses(model, prompts, targets, variants(masks), token_budget).mean(0)
-        validation = [math.nan] * last + [require_finite(losses).min().item()]
-        return Injection(
-            embedding,
-            masks[losses.argmin()],
-            method="mtv",
-            history=pd.DataFrame(
-                {"step": range(last + 1), "loss": history, "validation_loss": validation}
-            ),
-            checkpoints={last: _chances(logits)},
-            **record(model, task, template, seed, options.of("mtv", recipe) | {"best_step": last}),
-        )
+    masks = drawn_masks(_chances(logits), options.mtv_final_masks, fit.seed, "final")
+    losses = require_finite(score_items(model, problem.validation[0], edits(masks)).mean(1))
+    validation = [math.nan] * last + [losses.min().item()]
+    return Injection(
+        embedding,
+        masks[losses.argmin()],
+        method="mtv",
+        template=fit.template,
+        recipe={"best_step": last},
+        history=pd.DataFrame(
+            {"step": range(last + 1), "loss": history, "validation_loss": validation}
+        ),
+        checkpoints={last: _chances(logits)},
+    )
+
+
+METHOD = Method(
+    "mtv",
+    fit_mtv,
+    label="MTV",
+    options=_OPTIONS,
+    reads=("n_prompts", "n_shots", "n_valid"),
+    uses_embedding=True,
+)
 
 
 def drawn_masks(chances: Alpha, count: int, seed: int, name: str) -> Masks:
@@ -100,21 +101,3 @@ def drawn_masks(chances: Alpha, count: int, seed: int, name: str) -> Masks:
 
 def _chances(logits: Alpha) -> Alpha:
     return logits.sigmoid().clamp(0.001, 0.999)
-
-
-def _prefixed(
-    model: TransformerBridge, items: list[Item], room: int, token_budget: int
-) -> Iterator[tuple[PrefixTree, Path, Item]]:
-    """Each item with its prefix, computed ahead for as many items as the budget holds."""
-
-    def size(some: list[Item]) -> int:
-        return tree_size(item.prompt[:-1] for item in some) + room
-
-    while items:
-        count = how_many_fit(items, size, token_budget)
-        window, items = items[:count], items[count:]
-        with PrefixTree(model, size(window), token_budget) as tree:
-            prefixes = tree.prefill([item.prompt[:-1] for item in window])
-            for prefix, item in zip(prefixes, window, strict=True):
-                with tree.scratch():
-                    yield tree, prefix, item

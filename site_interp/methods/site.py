@@ -6,103 +6,70 @@
 3. The checkpoint with the lowest validation loss is kept.
 """
 
-import dataclasses
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.data.task import Task, by_name, require_task
-from site_interp.data.templates import Template, TemplateLike, to_template
-from site_interp.edits.identity import require_shape
+from site_interp.data.task import Task, by_name
+from site_interp.data.templates import TemplateLike, to_template
+from site_interp.edits.architecture import head_shape, input_device
+from site_interp.edits.builtin import ReplaceHeads
+from site_interp.edits.edit import Edit
 from site_interp.edits.injection import Embedding, Injection
-from site_interp.engine.capture import mean_heads
-from site_interp.engine.optimize import Optimized
-from site_interp.engine.running import running
-from site_interp.errors import FitError, NonFiniteError, OptionError, require_count
-from site_interp.methods.embedding import embedding_prompts
-from site_interp.methods.gates import Problem, fit_gates, gates_of
-from site_interp.methods.record import record
-from site_interp.settings.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe, to_recipe
-
-GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
-T = TypeVar("T")
+from site_interp.edits.record import fit_record
+from site_interp.engine import Optimized, Problem, fit_problems, problem_history, running
+from site_interp.errors import NonFiniteError, OptionError, SiteError
+from site_interp.methods.budget import Budget, Gates, hard_gates
+from site_interp.methods.embedding import task_embeddings
+from site_interp.methods.method import Method
+from site_interp.methods.request import FilledFit
+from site_interp.settings.recipe import SHARED_STEPS, Recipe, to_recipe
 
 
-@dataclass(frozen=True, eq=False)
-class FitSpec:
-    """One fit among those of `fit_all`. Without an `embedding`, the task's own is computed."""
-
-    task: Task
-    _: KW_ONLY
-    seed: int = 0
-    sparsity: float = 0.0
-    embedding: Embedding | None = None
-    template: TemplateLike | None = None
-
-    def __post_init__(self) -> None:
-        require_task(self.task)
-        require_count("seed", self.seed, 0)
-        if not 0 <= self.sparsity < math.inf:
-            raise OptionError(f"sparsity must be zero or more, not {self.sparsity!r}.")
-        if self.embedding is not None and not torch.as_tensor(self.embedding).isfinite().all():
-            raise OptionError(f"The embedding for {self.task.name} holds NaN or infinite values.")
+def fit_site(model: TransformerBridge, fit: FilledFit) -> Injection:
+    (result,) = fit_in_lockstep(model, [fit])
+    if isinstance(result, SiteError):
+        raise result
+    return result
 
 
-def fit_all(
-    model: TransformerBridge,
-    specs: Iterable[FitSpec],
-    *,
-    template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
-    progress: bool = True,
-    **recipe: Any,
-) -> list[Injection]:
-    """Run any fits in lockstep. Each gives what `fit` alone would, up to rounding.
+def fit_in_lockstep(
+    model: TransformerBridge, fits: Sequence[FilledFit]
+) -> list[Injection | SiteError]:
+    """The fits train alike. Every prompt is checked before any work starts."""
+    problems = [_problem(model, [fit]) for fit in fits]
+    embeddings = task_embeddings(model, fits)
 
-        fit_all(model, [FitSpec(task, seed=seed) for seed in range(5)])
+    def attempt(group: Sequence[int]) -> list[Injection | SiteError]:
+        try:
+            chosen = [[items[i] for i in group] for items in (fits, problems, embeddings)]
+            fitted = _fit_gates(model, *chosen)  # type: ignore[arg-type]
+            failures = fitted.failures
+        except NonFiniteError as error:
+            failures = dict.fromkeys(range(len(group)), str(error))
+        results: list[Injection | SiteError] = []
+        for row, i in enumerate(group):
+            if row not in failures:
+                results.append(_injection(fits[i], embeddings[i], fitted, row))
+            elif len(group) > 1:  # a NaN spreads through a shared pass, so try it alone
+                results += attempt([i])
+            else:
+                results.append(NonFiniteError(f"{fits[i].task.name}: {failures[row]}"))
+        return results
 
-    Every prompt is checked before any work starts. If some fits turn non-finite, the others are
-    finished, and a `FitError` carries them.
-    """
-    settings, listed = to_recipe(recipe), list(specs)
-    if not all(isinstance(spec, FitSpec) for spec in listed):
-        raise OptionError("fit_all takes a list of FitSpec; for a list of tasks, use fit_many.")
-    templates = [to_template(template if s.template is None else s.template) for s in listed]
-    results: dict[int, Injection | NonFiniteError] = {}
-    with running(model, token_budget):
-        problems = [
-            Problem.of(model, [spec.task], own, settings, spec.seed, spec.sparsity)
-            for spec, own in zip(listed, templates, strict=True)
-        ]
-        embeddings = own_embeddings(model, listed, templates, settings, token_budget, progress)
-        groups = lockstep_groups(range(len(listed)))
-        while groups:
-            group = groups.pop(0)
-            chosen, stacked = (
-                [problems[i] for i in group],
-                torch.stack([embeddings[i] for i in group]),
-            )
-            try:
-                fitted = fit_gates(model, chosen, stacked, settings, token_budget, progress)
-                failures = fitted.failures
-            except NonFiniteError as error:
-                failures = dict.fromkeys(range(len(group)), str(error))
-            for row, i in enumerate(group):
-                if row not in failures:
-                    made = _record(model, listed[i], templates[i], settings)
-                    results[i] = _injection(fitted, row, embeddings[i], settings, made)
-                elif len(group) > 1:  # a NaN spreads through a shared pass, so try it alone
-                    groups.append([i])
-                else:
-                    results[i] = NonFiniteError(f"{listed[i].task.name}: {failures[row]}")
-    ordered = [results[i] for i in range(len(listed))]
-    if errors := [result for result in ordered if isinstance(result, NonFiniteError)]:
-        raise FitError(f"{len(errors)} of {len(ordered)} fits failed. {errors[0]}", ordered)
-    return [result for result in ordered if isinstance(result, Injection)]
+    return attempt(range(len(fits)))
+
+
+METHOD = Method(
+    "site",
+    fit_site,
+    label="SITE",
+    reads=(*vars(Recipe()), "sparsity"),
+    uses_embedding=True,
+    fit_together=fit_in_lockstep,
+)
 
 
 def fit_shared(
@@ -113,7 +80,7 @@ def fit_shared(
     sparsity: float = 0.0,
     embeddings: Mapping[str, Embedding] | None = None,
     template: TemplateLike = 1,
-    token_budget: int = TOKEN_BUDGET,
+    token_budget: int | None = None,
     progress: bool = True,
     **recipe: Any,
 ) -> dict[str, Injection]:
@@ -122,74 +89,101 @@ def fit_shared(
     Each training example comes from a task drawn at random, and the validation loss is the mean of
     the tasks' means. `steps` defaults to 1000. `embeddings`, by task name, saves computing them.
     """
-    named, own = by_name(tasks), to_template(template)
+    named = by_name(tasks)
     settings = to_recipe({"steps": SHARED_STEPS, **recipe})
-    specs = [
-        FitSpec(task, seed=seed, sparsity=sparsity, embedding=(embeddings or {}).get(name))
+    common: dict[str, Any] = {
+        "recipe": settings,
+        "template": to_template(template),
+        "seed": seed,
+        "sparsity": sparsity,
+    }
+    fits = [
+        FilledFit(task, embedding=(embeddings or {}).get(name), **common)
         for name, task in named.items()
     ]
-    with running(model, token_budget):
-        problem = Problem.of(model, list(named.values()), own, settings, seed, sparsity)
-        found = own_embeddings(model, specs, [own] * len(specs), settings, token_budget, progress)
-        fitted = fit_gates(model, [problem], torch.stack(found), settings, token_budget, progress)
-    injections = {}
-    for spec, embedding in zip(specs, found, strict=True):
-        made = _record(model, spec, own, settings)
-        made["recipe"]["shared_by"] = list(named)
-        injections[spec.task.name] = _injection(fitted, 0, embedding, settings, made)
+    with running(model, token_budget, progress):
+        return dict(zip(named, fit_one_for_all(model, fits), strict=True))
+
+
+def fit_one_for_all(model: TransformerBridge, fits: Sequence[FilledFit]) -> list[Injection]:
+    """The fits differ only in their tasks and embeddings."""
+    problem = _problem(model, fits)
+    embeddings = task_embeddings(model, fits)
+    fitted = _fit_gates(model, fits[:1], [problem], embeddings)
+    shared = {"shared_by": [fit.task.name for fit in fits]}
+    injections = []
+    for fit, embedding in zip(fits, embeddings, strict=True):
+        injection = _injection(fit, embedding, fitted, 0)
+        settings = vars(fit.recipe) | injection.recipe | shared
+        injections.append(
+            injection.with_record(**fit_record(model, fit.task, fit.template, fit.seed, settings))
+        )
     return injections
 
 
-def lockstep_groups(items: Sequence[T]) -> list[list[T]]:
-    """The fewest groups within the cap, as even as can be."""
-    count = -(-len(items) // GROUP_SIZE)
-    return [
-        list(items[len(items) * i // count : len(items) * (i + 1) // count]) for i in range(count)
-    ]
+def _problem(model: TransformerBridge, fits: Sequence[FilledFit]) -> Problem:
+    first = fits[0]
+    first.recipe.check_shape(*head_shape(model)[:2])
+    if first.recipe.head_budget and first.sparsity:
+        raise OptionError("Give a sparsity or a head_budget, not both.")
+    drawing = {k: getattr(first.recipe, k) for k in ("steps", "batch_size", "n_valid", "loss")}
+    return Problem.of(model, [fit.task for fit in fits], first.template, seed=first.seed, **drawing)
 
 
-def own_embeddings(
+def _fit_gates(
     model: TransformerBridge,
-    specs: Sequence[FitSpec],
-    templates: Sequence[Template],
-    recipe: Recipe,
-    token_budget: int,
-    progress: bool,
-) -> list[Embedding]:
-    """Each spec's given embedding, or else its task's."""
-    found, prompts = {}, {}
-    for i, (spec, template) in enumerate(zip(specs, templates, strict=True)):
-        if spec.embedding is None:
-            prompts[i] = embedding_prompts(model, spec.task, template, recipe, spec.seed)
-        else:
-            found[i] = torch.as_tensor(spec.embedding).detach().to("cpu", torch.float32)
-            require_shape(model, tuple(found[i].shape))
-    if prompts:
-        means = mean_heads(model, list(prompts.values()), token_budget, progress)
-        found.update(zip(prompts, means, strict=True))
-    return [found[i] for i in range(len(specs))]
+    fits: Sequence[FilledFit],
+    problems: Sequence[Problem],
+    embeddings: Sequence[Embedding],
+) -> Optimized:
+    """Fit `params["logits"]`, a row for each problem. Each of their tasks has an embedding."""
+    recipe = fits[0].recipe
+    device = input_device(model)
+    start = torch.zeros(len(problems), *embeddings[0].shape[:2], dtype=torch.float32, device=device)
+    sparsity = torch.tensor([fit.sparsity for fit in fits], device=device)
+    blank = ReplaceHeads(value=torch.zeros_like(embeddings[0]), gate=start[0])
+    closed = [blank.replace(value=embedding.to(device)) for embedding in embeddings]
+    owners = [n for n, problem in enumerate(problems) for _ in problem.validation]
+    budget = Budget(recipe.head_budget, recipe.steps) if recipe.head_budget else None
+
+    def edits(gates: Gates) -> list[Edit]:
+        rows = gates.unbind()
+        return [edit.replace(gate=rows[n]) for edit, n in zip(closed, owners, strict=True)]
+
+    return fit_problems(
+        model,
+        problems,
+        make=lambda params: edits(_gates(params["logits"], recipe)),
+        make_in_training=(lambda p: edits(budget.training(p["logits"]))) if budget else None,
+        params={"logits": start},
+        penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
+        lr=recipe.lr,
+        optimizer=budget.optimizer if budget else torch.optim.Adam,
+        checkpoint_every=recipe.checkpoint_every,
+    )
 
 
-def _record(
-    model: TransformerBridge, spec: FitSpec, template: Template, recipe: Recipe
-) -> dict[str, Any]:
-    given = {"sparsity": float(spec.sparsity), "embedding_given": spec.embedding is not None}
-    return record(model, spec.task, template, spec.seed, given | dataclasses.asdict(recipe))
+def _gates(logits: Gates, recipe: Recipe) -> Gates:
+    """The α's that fitted logits stand for."""
+    return hard_gates(logits, recipe.head_budget) if recipe.head_budget else logits.sigmoid()
 
 
-def _injection(
-    fitted: Optimized, row: int, embedding: Embedding, recipe: Recipe, made: dict[str, Any]
-) -> Injection:
-    assert isinstance(fitted.best_step, list)
-    history = fitted.history[fitted.history["problem"] == row]
+def _injection(fit: FilledFit, embedding: Embedding, fitted: Optimized, row: int) -> Injection:
+    history, best_step = problem_history(fitted, row)
     checkpoints = {
-        step: gates_of(p["logits"][row, None], recipe)[0] for step, p in fitted.checkpoints.items()
+        step: _gates(p["logits"][row, None], fit.recipe)[0]
+        for step, p in fitted.checkpoints.items()
     }
-    made["recipe"]["best_step"] = fitted.best_step[row]
+    notes = {
+        "sparsity": float(fit.sparsity),
+        "embedding_given": fit.embedding is not None,
+        "best_step": best_step,
+    }
     return Injection(
         embedding,
-        checkpoints[fitted.best_step[row]],
-        history=history.drop(columns="problem").reset_index(drop=True),
+        checkpoints[best_step],
+        template=fit.template,
+        recipe=notes,
+        history=history,
         checkpoints=checkpoints,
-        **made,
     )

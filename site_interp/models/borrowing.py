@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.edits.following import lock_of, remove_hook
-from site_interp.edits.offloaded import execution_device
+from site_interp.edits.following import lock_of
 from site_interp.edits.padding import watch_padding
+from site_interp.edits.points import hook_point, hook_points, remove_hook
 from site_interp.edits.protocol import Hook
 from site_interp.errors import ModelError, OptionError
 
@@ -22,7 +21,6 @@ _LIBRARIES = {
     "peft",
 }
 _PREPARED = "_site_interp_prepared"
-_POINTS = "_site_interp_hook_points"
 
 
 def require_bridge(model: object) -> None:
@@ -30,10 +28,6 @@ def require_bridge(model: object) -> None:
         raise ModelError(
             f"Expected a TransformerLens bridge, not a {type(model).__name__}; see load_model."
         )
-
-
-def input_device(model: TransformerBridge) -> torch.device:
-    return execution_device(model.original_model.get_input_embeddings())
 
 
 def model_dtype(model: TransformerBridge) -> torch.dtype:
@@ -78,13 +72,6 @@ def prepare(model: TransformerBridge) -> None:
     vars(model)[_PREPARED] = True
 
 
-def hook_points(model: TransformerBridge) -> dict[str, HookPoint]:
-    """`model.hook_dict`, kept: resolving its aliases anew would slow every one-token step."""
-    if _POINTS not in vars(model):
-        vars(model)[_POINTS] = model.hook_dict
-    return vars(model)[_POINTS]
-
-
 @contextmanager
 def hooked(model: TransformerBridge, hooks: Iterable[Hook]) -> Iterator[None]:
     """Add forward hooks, and remove those alone afterwards."""
@@ -93,9 +80,7 @@ def hooked(model: TransformerBridge, hooks: Iterable[Hook]) -> Iterator[None]:
             if not isinstance(name, str):
                 stack.enter_context(model.hooks(fwd_hooks=[(name, function)]))
                 continue
-            point = hook_points(model).get(name) or model.hook_dict.get(name)
-            if point is None:
-                raise OptionError(f"The model has no hook point {name!r}; see model.hook_dict.")
+            point = hook_point(model, name)
             try:
                 model.check_hooks_to_add(point, name, function)
             except ValueError as error:

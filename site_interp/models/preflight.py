@@ -5,10 +5,11 @@ from contextlib import ExitStack
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.edits.architecture import head_shape
+from site_interp.edits.architecture import head_shape, input_device
 from site_interp.edits.hooks import capture_hooks, z_name
+from site_interp.edits.points import hook_points
 from site_interp.errors import ModelError
-from site_interp.models.borrowing import hook_points, hooked, input_device
+from site_interp.models.borrowing import hooked
 
 
 def check_heads(model: TransformerBridge) -> None:

@@ -65,7 +65,8 @@ class Folder:
         return content
 
     def write(self, kind: str, key: str, content: dict[str, Any]) -> None:
-        write_atomically(self.path(kind, key), sealed(kind, key, content))
+        sealed = content | {"checksum": digest(kind, key, content)}  # holds under this key alone
+        write_atomically(self.path(kind, key), json.dumps(sealed))
 
     def _upgrade(self) -> None:
         """Format 1's JSON files have no checksums. They stay untouched, and run.json gets them."""
@@ -124,11 +125,6 @@ class Folder:
                         stack.enter_context(FileLock(locks / f"{kind}-{unit}", timeout=0))
                         held.add(unit)
             yield held
-
-
-def sealed(kind: str, key: str, content: dict[str, Any]) -> bytes:
-    """As JSON, with a checksum that holds under this kind and key alone."""
-    return json.dumps(content | {"checksum": digest(kind, key, content)}).encode()
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -10,51 +10,67 @@ from typing import Any
 
 import torch
 
-from site_interp.edits.function_vector import FunctionVector
-from site_interp.edits.injection import Injection
+from site_interp.edits.chaining import edit_key
+from site_interp.edits.code_digest import code_digest, is_built_in
+from site_interp.edits.protocol import Intervention
 from site_interp.edits.tensor_file import tensor_digest
 from site_interp.engine.questions import Questions
-from site_interp.runs.requests import FitJob
+from site_interp.methods.builtin import to_method
+from site_interp.methods.request import FilledFit
+from site_interp.runs.requests import Probe
 from site_interp.runs.store import Store
-from site_interp.settings.recipe import MAX_NEW_TOKENS, Recipe
+from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 _ALWAYS = {"pair", "bos", "n_prompts", "n_shots", "steps", "lr", "batch_size"}
 _ALWAYS |= {"checkpoint_every", "n_valid"}
 
 
-def embedding_key(store: Store, job: FitJob) -> str:
-    task, drawn = job.task, [job.recipe.n_prompts, job.recipe.n_shots, job.seed]
-    return store.key("embedding", task.name, task.fingerprint, _settings(job.template), drawn)
+def embedding_key(store: Store, fit: FilledFit) -> str:
+    drawn = [fit.recipe.n_prompts, fit.recipe.n_shots, fit.seed]
+    return store.key(
+        "embedding", fit.task.name, fit.task.fingerprint, _settings(fit.template), drawn
+    )
 
 
-def fit_key(store: Store, job: FitJob) -> str:
-    more: list[object] = [{"sparsity": float(job.sparsity)}] if job.sparsity else []
-    if isinstance(job.embedding, torch.Tensor):
-        more.append(tensor_digest({"t": job.embedding}))
-    if job.method != "site":
-        made = [job.task.name, job.task.fingerprint, _settings(job.template), job.seed]
-        return store.key(job.method, made, job.baselines.of(job.method, job.recipe), *more)
-    return store.key("fit", embedding_key(store, job), _settings(job.recipe), *more)
+def fit_key(store: Store, fit: FilledFit) -> str:
+    method = fit.method
+    more: list[object] = [{"sparsity": float(fit.sparsity)}] if fit.sparsity else []
+    if isinstance(fit.embedding, torch.Tensor):
+        more.append(tensor_digest({"t": fit.embedding}))
+    if method.fit is to_method("site").fit:  # the first method, whose key has a form of its own
+        return store.key("fit", embedding_key(store, fit), _settings(fit.recipe), *more)
+    settings: object = method.settings(fit.recipe)
+    if not is_built_in(method.fit):
+        task_rules = (fit.task.case_sensitive, fit.task.paper_scoring)
+        settings = [
+            code_digest(part) for part in (method.fit, method.fit_together, settings, task_rules)
+        ]
+    if method.uses_embedding and not {"n_prompts", "n_shots"} <= set(method.reads):
+        more.append(embedding_key(store, fit))
+    made = [fit.task.name, fit.task.fingerprint, _settings(fit.template), fit.seed]
+    return store.key(method.name, made, settings, *more)
 
 
-def shared_key(store: Store, members: Sequence[FitJob], recipe: Recipe) -> str:
-    return store.key("shared", [embedding_key(store, job) for job in members], _settings(recipe))
+def shared_key(store: Store, members: Sequence[FilledFit]) -> str:
+    return store.key(
+        "shared", [embedding_key(store, fit) for fit in members], _settings(members[0].recipe)
+    )
 
 
 def evaluation_key(
-    store: Store, questions: Questions, injection: Injection | None, exact: bool
+    store: Store, questions: Questions, edit: Intervention | None, exact: bool
 ) -> str:
-    data, items, shots = _questions(questions)
-    return store.key("evaluation", data, items, shots, _tensors(injection), exact)
+    return store.key("evaluation", *questions_key(questions), edit_key(edit), exact)
 
 
-def measure_key(
-    store: Store, name: str, questions: Questions, injections: Sequence[Injection | None]
-) -> str:
-    return store.key("measure", name, _questions(questions), list(map(_tensors, injections)))
+def measure_key(store: Store, questions: Questions, probe: Probe) -> str:
+    metric = probe.of if isinstance(probe.of, str) else ["code", code_digest(probe.of)]
+    return store.key(
+        "measure", metric, questions_key(questions), list(map(edit_key, probe.injections))
+    )
 
 
-def _questions(questions: Questions) -> list[Any]:
+def questions_key(questions: Questions) -> list[Any]:
     task = questions.task
     count = len(getattr(task, questions.split)[: questions.limit])
     split = [] if questions.split == "test" else [questions.split]
@@ -63,17 +79,6 @@ def _questions(questions: Questions) -> list[Any]:
         [count, questions.max_new_tokens or MAX_NEW_TOKENS, _settings(questions.template), *split],
         [questions.n_shots, questions.demo_sets, questions.seed] if questions.n_shots else None,
     ]
-
-
-def _tensors(injection: Injection | None) -> str | None:
-    if injection is None:
-        return None
-    injection.require_own_hooks("a Run")
-    if isinstance(injection, FunctionVector):
-        return tensor_digest({f"added to {injection.layer}": injection.vector})
-    return tensor_digest(
-        {"t": injection.embedding, "a" if injection.method == "site" else "mask": injection.alpha}
-    )
 
 
 def _settings(settings: Any) -> dict[str, Any]:

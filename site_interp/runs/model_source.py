@@ -117,6 +117,10 @@ class ModelSource:
         self._bridge = bridge
         return bridge
 
+    def fingerprint(self) -> tuple[Fingerprint, str | None]:
+        """What another machine's `admits` takes. It loads the model."""
+        return Fingerprint.of(self.bridge), file_stamp(self.name)
+
     def admits(self, fingerprint: Fingerprint, stamp: str | None) -> bool:
         """Whether another machine's model is this run's. If none is known yet, it becomes that."""
         if self.known_key() is None:
@@ -129,10 +133,6 @@ class ModelSource:
         with suppress(StorageError):  # a read-only folder can still be read
             self._folder.write("models", self._note, note)
         self._settle(key)
-
-    def use_key(self, key: str) -> None:
-        """For a worker, whose scratch folder must use the keys of the driver's."""
-        self._key = key
 
     def _settle(self, key: str) -> None:
         if self._key not in (None, key):

@@ -1,49 +1,14 @@
-"""What a study asks of a run."""
+"""What can be asked of a run, beside a `Fit`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from site_interp.data.task import Task
-from site_interp.data.templates import Template, TemplateLike
-from site_interp.edits.injection import Embedding, Injection
-from site_interp.settings.recipe import Baselines, Method, Recipe
-
-
-@dataclass(frozen=True)
-class Failed:
-    """Stands where a result could not be computed."""
-
-    message: str
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """A fit to ask a run for. What is not given is the run's own."""
-
-    task: Task
-    _: KW_ONLY
-    method: Method = "site"
-    recipe: Recipe | None = None
-    template: TemplateLike | None = None
-    seed: int | None = None
-    sparsity: float = 0.0
-    embedding: Embedding | Failed | None = None
-    """To inject in place of the task's own."""
-
-
-@dataclass(frozen=True, eq=False)
-class FitJob:
-    """A `Fit` with the run's settings filled in."""
-
-    task: Task
-    recipe: Recipe
-    template: Template
-    seed: int
-    sparsity: float
-    embedding: Embedding | Failed | None
-    method: Method
-    baselines: Baselines
+from site_interp.data.templates import TemplateLike
+from site_interp.edits.injection import Injection
+from site_interp.edits.protocol import Intervention
+from site_interp.methods.request import Failed
 
 
 @dataclass(frozen=True)
@@ -51,7 +16,8 @@ class Trial:
     """An evaluation to ask a run for. Its `labels` become columns of the result."""
 
     task: Task
-    injection: Injection | Failed | None = None
+    injection: Intervention | Failed | None = None
+    """Any edit or intervention."""
     _: KW_ONLY
     n_shots: int = 0
     template: TemplateLike | None = None
@@ -64,19 +30,20 @@ class Trial:
 
 @dataclass(frozen=True)
 class Probe:
-    """The first-token loss of some items under several injections, to ask a run for.
+    """A metric of some items under several edits, to ask a run for.
 
-    The result is each `loss`, as [injection, item], or the `gradient` of their mean by α, as
-    [injection, layer, head]. Items with shots share one set of demonstrations.
+    The result is [edit, item]: `of` the first token's `loss`, or of any metric that `si.measure`
+    takes. For injections it can be the `gradient` of the mean loss by α, as [edit, layer, head].
+    Items with shots share one set of demonstrations.
     """
 
     task: Task
-    injections: Sequence[Injection]
+    injections: Sequence[Intervention | None]
     _: KW_ONLY
     split: Literal["train", "valid", "test"]
     limit: int
     n_shots: int = 0
-    of: Literal["loss", "gradient"] = "loss"
+    of: str | Callable[..., Any] = "loss"
 
 
 def derived(

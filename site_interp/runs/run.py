@@ -1,34 +1,32 @@
 """Embeddings, fits and evaluations that are computed once and then read from a folder."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
+from site_interp.edits.checking import template_of
 from site_interp.edits.injection import Embedding, Injection
 from site_interp.engine.questions import Questions
 from site_interp.errors import require_count
 from site_interp.files import PathLike
+from site_interp.methods.fitting import filled
+from site_interp.methods.request import Failed, FilledFit, Fit
 from site_interp.models.borrowing import require_bridge
 from site_interp.models.placement import DeviceMap, MaxMemory
 from site_interp.runs import fitting, scoring
 from site_interp.runs.folder import Folder
 from site_interp.runs.model_source import ModelSource
-from site_interp.runs.requests import Failed, Fit, FitJob, Probe, Trial
-from site_interp.runs.store import Store
-from site_interp.settings.recipe import (
-    SHARED_STEPS,
-    TOKEN_BUDGET,
-    Baselines,
-    Method,
-    Recipe,
-    require_method,
-)
+from site_interp.runs.requests import Probe, Trial
+from site_interp.runs.store import Store, Work
+from site_interp.settings.baselines import Baselines
+from site_interp.settings.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -80,24 +78,25 @@ class Run:
         placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
         loading = placing | {"dtype": dtype, "quantization": quantization}
         source = ModelSource(opened, model, loading, self._check_shape)
-        self._store = Store(opened, source, token_budget, progress)
+        self.store = Store(opened, source, token_budget, progress)
+        """Its folder's results by key, for sharing work with other machines."""
 
     @property
     def model(self) -> "TransformerBridge":
-        return self._store.source.lend()
+        return self.store.source.lend()
 
     @property
     def model_name(self) -> str:
-        return self._store.source.name
+        return self.store.source.name
 
     @property
     def token_budget(self) -> int:
-        return self._store.token_budget
+        return self.store.token_budget
 
     @property
     def failures(self) -> dict[str, str]:
         """By task name, why something that was asked of the task could not be computed."""
-        return self._store.failures
+        return self.store.failures
 
     def replace(self, *, seed: int | None = None, template: TemplateLike | None = None) -> "Run":
         """The run with another seed or template. It shares the loaded model, and `failures`."""
@@ -107,28 +106,26 @@ class Run:
         other.template = self.template if template is None else to_template(template)
         return other
 
-    def injections(
-        self, tasks: Iterable[Task], *, method: Method = "site"
-    ) -> dict[str, Injection | Failed]:
-        """Each task's injection under the run's own settings, by name."""
+    def injections(self, tasks: Iterable[Task], *, method: Any = "site") -> dict[str, Any]:
+        """Each task's edit under the run's own settings, or a `Failed`, by name."""
         named = by_name(tasks)
         fitted = self.fits([Fit(task, method=method) for task in named.values()])
         return dict(zip(named, fitted, strict=True))
 
     def embeddings(self, fits: Sequence[Fit]) -> list[Embedding | Failed]:
         """The embedding of each fit. Those of one task share what their prompts have in common."""
-        return fitting.embeddings(self._checked(), list(map(self._job, fits)))
+        return fitting.embeddings(self._checked(), list(map(self._filled, fits)))
 
-    def fits(self, fits: Sequence[Fit]) -> list[Injection | Failed]:
-        """The injection of each fit. Those that are not stored yet are fitted in lockstep."""
-        return fitting.fits(self._checked(), list(map(self._job, fits)))
+    def fits(self, fits: Sequence[Fit]) -> list[Any]:
+        """The edit of each fit, or a `Failed`. Missing ones are fitted in lockstep."""
+        return fitting.fits(self._checked(), list(map(self._filled, fits)))
 
     def shared(self, tasks: Iterable[Task]) -> dict[str, Injection | Failed]:
         """Each task's embedding with the one α that is fitted on all the tasks.
 
         A task whose own fit fails is left out, so that it does not take the shared one with it.
         """
-        jobs = [self._job(Fit(task)) for task in by_name(tasks).values()]
+        jobs = [self._filled(Fit(task)) for task in by_name(tasks).values()]
         return fitting.shared(self._checked(), jobs, self.shared_steps)
 
     def score(self, trials: Sequence[Trial]) -> pd.DataFrame:
@@ -139,60 +136,55 @@ class Run:
         return scoring.score(self._checked(), trials, list(map(self._questions, trials)))
 
     def measure(self, probes: Sequence[Probe]) -> list[torch.Tensor | Failed]:
-        """The losses, or gradients, of each probe."""
-        question_sets = [
-            Questions(
-                task=probe.task,
-                template=probe.injections[0].template,
-                split=probe.split,
-                limit=probe.limit,
-                n_shots=probe.n_shots,
-                demo_sets=1,
-                seed=self.seed,
-                max_new_tokens=1,
-            )
-            for probe in probes
-        ]
-        return scoring.measure(self._checked(), probes, question_sets)
+        """The values, or the gradients, of each probe."""
+        return scoring.measure(self._checked(), probes, list(map(self._probe_questions, probes)))
+
+    def pending(self, requests: Sequence[Fit] | Sequence[Trial]) -> Work | None:
+        """The next piece of work that these fits or trials need; None if all are stored.
+
+        It computes nothing. Another machine can: see `store`.
+        """
+        store = self._checked()
+        trials = [request for request in requests if isinstance(request, Trial)]
+        fits = [self._filled(request) for request in requests if isinstance(request, Fit)]
+        evaluations, _ = scoring.trial_work(store, trials, list(map(self._questions, trials)))
+        stages = itertools.chain(fitting.fit_stages(store, fits), [evaluations])
+        return next(filter(None, map(store.next_group, stages)), None)
 
     def __repr__(self) -> str:
-        return f"Run({str(self._store.folder.root)!r}, {self.model_name!r}, seed={self.seed})"
+        return f"Run({str(self.store.folder.root)!r}, {self.model_name!r}, seed={self.seed})"
 
     def _check_shape(self, layers: int, heads: int) -> None:
         self.recipe.check_shape(layers, heads)
         self.baselines.check_shape(layers, heads)
 
     def _checked(self) -> Store:
-        self._store.source.refresh()
-        return self._store
+        self.store.source.refresh()
+        return self.store
 
-    def _job(self, fit: Fit) -> FitJob:
-        template = self.template if fit.template is None else to_template(fit.template)
-        seed, embedding = self.seed if fit.seed is None else fit.seed, fit.embedding
-        require_count("seed", seed, 0)
-        require_method(fit.method)
-        if not (embedding is None or isinstance(embedding, Failed)):
-            embedding = torch.as_tensor(embedding).detach().to("cpu", torch.float32)
-        recipe = fit.recipe or self.recipe
-        return FitJob(
-            fit.task,
-            recipe,
-            template,
-            int(seed),
-            fit.sparsity,
-            embedding,
-            fit.method,
-            self.baselines,
-        )
+    def _filled(self, fit: Fit) -> FilledFit:
+        return filled(fit, self.recipe, self.template, self.seed, self.baselines)
 
     def _questions(self, trial: Trial) -> Questions:
-        own = trial.injection.template if isinstance(trial.injection, Injection) else self.template
+        edits = [] if isinstance(trial.injection, Failed) else [trial.injection]
         return Questions(
             task=trial.task,
-            template=own if trial.template is None else to_template(trial.template),
+            template=template_of(edits, trial.template) or self.template,
             split=trial.split,
             limit=self.limit if trial.split == "test" else self.recipe.n_valid,
             n_shots=trial.n_shots,
             demo_sets=self.demo_sets,
             seed=self.seed,
+        )
+
+    def _probe_questions(self, probe: Probe) -> Questions:
+        return Questions(
+            task=probe.task,
+            template=template_of(probe.injections) or self.template,
+            split=probe.split,
+            limit=probe.limit,
+            n_shots=probe.n_shots,
+            demo_sets=1,
+            seed=self.seed,
+            max_new_tokens=1 if probe.of in ("loss", "gradient") else None,
         )

@@ -1,95 +1,108 @@
 """A run's evaluations and measures: read from its folder, and computed where they are missing."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from site_interp.data.scoring import Scorer
-from site_interp.edits.injection import Injection, check_models
+from site_interp.data.task import Task
+from site_interp.edits.checking import check_edits
 from site_interp.edits.tensor_file import read_tensors, write_tensors
 from site_interp.engine.evaluation import verdicts
-from site_interp.engine.probing import first_token_gradients, first_token_table
+from site_interp.engine.measuring import metric_table
 from site_interp.engine.questions import Questions
-from site_interp.errors import NonFiniteError
-from site_interp.runs.keys import evaluation_key, measure_key
-from site_interp.runs.requests import Failed, Probe, Trial
-from site_interp.runs.store import Store, grouped
+from site_interp.engine.scores import field_gradients
+from site_interp.files import digest
+from site_interp.methods.request import Failed
+from site_interp.runs.keys import evaluation_key, measure_key, questions_key
+from site_interp.runs.requests import Probe, Trial
+from site_interp.runs.store import Jobs, Kind, Store, Work, grouped, one_by_one
 
 _MEASURE_VERSION = 1
-_MEASURES = {"loss": first_token_table, "gradient": first_token_gradients}
 
 
-def score(
-    store: Store, trials: Sequence[Trial], question_sets: Sequence[Questions]
-) -> pd.DataFrame:
-    keys = [
-        None if isinstance(t.injection, Failed) else evaluation_key(store, e, t.injection, t.exact)
-        for t, e in zip(trials, question_sets, strict=True)
+class _Job(NamedTuple):
+    task: Task
+    request: Any
+    """A Trial or a Probe."""
+    questions: Questions
+
+
+def trial_work(
+    store: Store, trials: Sequence[Trial], asked: Sequence[Questions]
+) -> tuple[Work, list[str | None]]:
+    """The work, and each trial's key. A trial of a failed fit has none."""
+    jobs = [
+        _Job(trial.task, trial, questions) for trial, questions in zip(trials, asked, strict=True)
     ]
-    jobs = {key: trial for key, trial in zip(keys, trials, strict=True) if key}
-    questions_of = dict(zip(keys, question_sets, strict=True))
+    keys = [
+        None
+        if isinstance(trial.injection, Failed)
+        else evaluation_key(store, questions, trial.injection, trial.exact)
+        for _, trial, questions in jobs
+    ]
+    return Work(_EVALUATIONS, {key: job for key, job in zip(keys, jobs, strict=True) if key}), keys
 
-    def setting(key: str) -> tuple[str, str]:
-        method = getattr(jobs[key].injection, "method", "site")
-        return evaluation_key(store, questions_of[key], None, True), method
 
-    def compute(group: list[str]) -> None:
-        with store.recording(*group):
-            model, questions = store.source.bridge, questions_of[group[0]]
-            injections: list[Any] = [jobs[key].injection for key in group]
-            check_models(injections, model)
-            settled = [
-                Scorer.both_are_settled if jobs[key].exact else Scorer.correct_is_settled
-                for key in group
-            ]
-            try:
-                found = verdicts(model, questions, injections, store.token_budget, settled)
-            except NonFiniteError:
-                if len(group) == 1:
-                    raise
-                for key in group:  # so that only the trial at fault fails
-                    compute([key])
-                return
-            for key, correct, exact in zip(group, *found, strict=True):
-                result = {
-                    "correct": _bits(correct),
-                    "exact": _bits(exact if jobs[key].exact else ()),
-                }
-                store.folder.write("evaluations", key, {"task": questions.task.name, **result})
-
-    tasks = {key: trial.task for key, trial in jobs.items()}
-    store.complete("evaluations", tasks, lambda keys: grouped(keys, setting), compute)
-    return pd.DataFrame([_row(store, t, key) for t, key in zip(trials, keys, strict=True)])
+def score(store: Store, trials: Sequence[Trial], asked: Sequence[Questions]) -> pd.DataFrame:
+    work, keys = trial_work(store, trials, asked)
+    store.complete(work)
+    return pd.DataFrame([_row(store, trial, key) for trial, key in zip(trials, keys, strict=True)])
 
 
 def measure(
-    store: Store, probes: Sequence[Probe], question_sets: Sequence[Questions]
+    store: Store, probes: Sequence[Probe], asked: Sequence[Questions]
 ) -> list[Tensor | Failed]:
-    pairs = list(zip(probes, question_sets, strict=True))
-    keys = [measure_key(store, probe.of, questions, probe.injections) for probe, questions in pairs]
-    jobs = dict(zip(keys, pairs, strict=True))
+    jobs = [
+        _Job(probe.task, probe, questions) for probe, questions in zip(probes, asked, strict=True)
+    ]
+    keys = [measure_key(store, job.questions, job.request) for job in jobs]
+    store.complete(Work(_MEASURES, dict(zip(keys, jobs, strict=True))))
+    return [
+        store.failed(key, job.task)
+        or read_tensors(store.folder.path("measures", key), "measure", _MEASURE_VERSION)[0][
+            "values"
+        ]
+        for key, job in zip(keys, jobs, strict=True)
+    ]
 
-    def compute(group: list[str]) -> None:
-        (key,) = group
-        with store.recording(key):
-            model, (probe, questions) = store.source.bridge, jobs[key]
-            injections: Sequence[Injection | None] = probe.injections
-            check_models(injections, model)
-            values = _MEASURES[probe.of](model, questions, injections, store.token_budget)
-            path, about = store.folder.path("measures", key), {"task": questions.task.name}
-            write_tensors(path, "measure", _MEASURE_VERSION, {"values": values}, about)
 
-    def read(key: str) -> Tensor | Failed:
+def _evaluation_groups(jobs: Jobs) -> list[list[str]]:
+    return grouped(jobs, lambda job: digest(questions_key(job.questions)))
+
+
+def _compute_evaluations(store: Store, jobs: Jobs) -> None:
+    model = store.source.bridge
+    trials = [job.request for job in jobs.values()]
+    edits = [trial.injection for trial in trials]
+    check_edits(edits, model)
+    settled = [Scorer.both_are_settled if t.exact else Scorer.correct_is_settled for t in trials]
+    found = verdicts(model, next(iter(jobs.values())).questions, edits, settled)
+    for key, trial, correct, exact in zip(jobs, trials, *found, strict=True):
+        result = {"correct": _bits(correct), "exact": _bits(exact if trial.exact else ())}
+        store.folder.write("evaluations", key, {"task": trial.task.name, **result})
+
+
+def _compute_measures(store: Store, jobs: Jobs) -> None:
+    model = store.source.bridge
+    for key, (task, probe, questions) in jobs.items():
+        edits = list(probe.injections)
+        check_edits(edits, model)
+        if probe.of == "gradient":
+            values = field_gradients(model, questions.items(model), edits, "alpha")
+        else:
+            values = metric_table(
+                model, questions, edits, "nll" if probe.of == "loss" else probe.of
+            )
         path = store.folder.path("measures", key)
-        failed = store.failed(key, jobs[key][0].task)
-        return failed or read_tensors(path, "measure", _MEASURE_VERSION)[0]["values"]
+        write_tensors(path, "measure", _MEASURE_VERSION, {"values": values}, {"task": task.name})
 
-    tasks = {key: probe.task for key, (probe, _) in jobs.items()}
-    store.complete("measures", tasks, lambda keys: [[key] for key in keys], compute)
-    return list(map(read, keys))
+
+_EVALUATIONS = Kind("evaluations", _evaluation_groups, _compute_evaluations)
+_MEASURES = Kind("measures", one_by_one, _compute_measures)
 
 
 def _row(store: Store, trial: Trial, key: str | None) -> dict[str, Any]:

@@ -1,20 +1,49 @@
-"""What a run has done: results and failures by key, and the work that is still missing."""
+"""A run's results by key, and the work that is still missing.
+
+Work is a set of jobs under their keys. It can be done here, with `complete`, or sent to a machine
+that has the model: that one calls `results_of`, and this one `receive`.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from site_interp.data.task import Task
-from site_interp.errors import ContextError, NonFiniteError, TaskError
-from site_interp.files import digest
+from site_interp.engine.jobs import running
+from site_interp.errors import ContextError, NonFiniteError, SiteError, TaskError
+from site_interp.files import digest, write_atomically
+from site_interp.methods.fitting import even_parts
+from site_interp.methods.request import Failed
 from site_interp.progress import progress_bar
 from site_interp.runs.folder import Folder
 from site_interp.runs.model_source import ModelSource
-from site_interp.runs.requests import Failed
 
 _REVISION = 1  # part of every key: raise it when the same settings start to give other results
 _TASK_FAULTS = (ContextError, TaskError, NonFiniteError)  # what ends one task and not the run
+Jobs = dict[str, Any]
+"""By key. Each has a `task`."""
+Files = dict[tuple[str, str], bytes]
+"""Results by kind and key."""
+
+
+class Kind(NamedTuple):
+    """One kind of result."""
+
+    name: str
+    """Its folder."""
+    groups: Callable[[Jobs], list[list[str]]]
+    """The keys that are best computed together."""
+    compute: Callable[["Store", Jobs], None]
+    """Stores a group's results."""
+
+
+class Work(NamedTuple):
+    kind: Kind
+    jobs: Jobs
+
+    def only(self, keys: Iterable[str]) -> "Work":
+        return Work(self.kind, {key: self.jobs[key] for key in keys})
 
 
 @dataclass
@@ -35,34 +64,73 @@ class Store:
         self.failures.setdefault(task.name, message)
         return Failed(message)
 
-    @contextmanager
-    def recording(self, *keys: str) -> Iterator[None]:
-        """Store a task's fault as the outcome of these keys: the same key would fail again."""
+    def record_failure(self, key: str, error: SiteError) -> None:
+        """A task's fault is a result too: the same key would fail again."""
+        message = str(error)
+        if isinstance(error, NonFiniteError):  # which another device might not give
+            message += " To retry as it is, delete failures/ in the run folder."
+        self.folder.write("failures", key, {"message": message})
+
+    def missing(self, work: Work) -> Work:
+        return work.only(self.folder.missing(work.kind.name, list(work.jobs)))
+
+    def next_group(self, work: Work) -> Work | None:
+        """The first group of what is missing."""
+        left = self.missing(work)
+        return left.only(left.kind.groups(left.jobs)[0]) if left.jobs else None
+
+    def complete(self, work: Work) -> None:
+        """See that each job is done, by this process or another. They share the work by task."""
+        if not (left := self.missing(work)).jobs:
+            return
+        units = {k: self.key(job.task.name, job.task.fingerprint) for k, job in left.jobs.items()}
+        with progress_bar(work.kind.name.capitalize(), len(units), show=self.progress) as bar:
+            self.folder.complete(
+                work.kind.name,
+                units,
+                lambda keys: work.kind.groups(work.only(keys).jobs),
+                lambda keys: self._compute(work.only(keys)),
+                bar.update,
+            )
+
+    def results_of(self, work: Work) -> Files:
+        """Compute one group, and take its files out of this folder."""
+        self._compute(work)
+        paths = {
+            (kind, key): self.folder.path(kind, key)
+            for kind in (work.kind.name, "failures")
+            for key in work.jobs
+        }
+        files = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+        for name in files:
+            paths[name].unlink()
+        return files
+
+    def receive(self, files: Files) -> None:
+        for (kind, key), content in files.items():
+            if not (path := self.folder.path(kind, key)).exists():
+                write_atomically(path, content)
+
+    def _compute(self, work: Work) -> None:
+        """A group with a fault is halved until only the jobs at fault fail."""
         try:
-            yield
+            with running(self.source.bridge, self.token_budget, self.progress):
+                work.kind.compute(self, work.jobs)
+            return
         except _TASK_FAULTS as error:
-            message = str(error)
-            if isinstance(error, NonFiniteError):  # which another device might not give
-                message += " To retry as it is, delete failures/ in the run folder."
-            for key in keys:
-                self.folder.write("failures", key, {"message": message})
-
-    def complete(
-        self,
-        kind: str,
-        tasks: Mapping[str, Task | None],
-        plan: Callable[[list[str]], list[list[str]]],
-        compute: Callable[[list[str]], None],
-    ) -> None:
-        """See that each key is done. Processes share the work by task or, without one, by key."""
-        units = {k: self.key(t.name, t.fingerprint) if t else k for k, t in tasks.items()}
-        if count := len(self.folder.missing(kind, list(units))):
-            with progress_bar(kind.capitalize(), count, self.progress) as bar:
-                self.folder.complete(kind, units, plan, compute, bar.update)
+            if len(work.jobs) == 1:
+                self.record_failure(next(iter(work.jobs)), error)
+                return
+        for half in filter(None, even_parts(list(self.missing(work).jobs), 2)):
+            self._compute(work.only(half))
 
 
-def grouped(keys: list[str], by: Callable[[str], Hashable]) -> list[list[str]]:
+def grouped(jobs: Jobs, by: Callable[[Any], Hashable]) -> list[list[str]]:
     groups = defaultdict(list)
-    for key in keys:
-        groups[by(key)].append(key)
+    for key, job in jobs.items():
+        groups[by(job)].append(key)
     return list(groups.values())
+
+
+def one_by_one(jobs: Jobs) -> list[list[str]]:
+    return [[key] for key in jobs]

@@ -2,10 +2,10 @@
 
 import codecs
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from site_interp.errors import OptionError, require_flag
+from site_interp.errors import OptionError, require_flag, require_known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +29,7 @@ class ReadOptions:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
-        known = [field.name for field in fields(cls)]
-        if unknown := [name for name in given if name not in known]:
-            raise OptionError(
-                f"Unknown option {unknown[0]!r}. A file's options are {', '.join(known)}."
-            )
+        require_known(given, vars(cls()), "A file")
         return cls(**given)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,8 @@
 """The paper's questions, each answered as a DataFrame from a `Run`."""
 
-from site_interp.runs.requests import Failed, Fit, Probe, Trial
+from site_interp.methods.request import Failed, Fit
+from site_interp.runs.opening import open_run
+from site_interp.runs.requests import Probe, Trial
 from site_interp.studies.ablation import ablations
 from site_interp.studies.alphas import alpha_distribution, shared_alpha
 from site_interp.studies.analysis import prepare
@@ -23,7 +25,6 @@ from site_interp.studies.heads.pairs import (
 from site_interp.studies.heads.scores import head_scores
 from site_interp.studies.heads.sparse import ShortList, short_lists, sparse_heads, sparse_path
 from site_interp.studies.heads.stability import null_alphas, seed_overlap, stability
-from site_interp.studies.opening import open_run
 from site_interp.studies.runtime import runtime
 from site_interp.studies.sweeping import sweep
 from site_interp.studies.transfer import cross_task

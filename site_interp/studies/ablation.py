@@ -8,7 +8,8 @@ import pandas as pd
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import PAPER_TEMPLATES, to_template
 from site_interp.errors import OptionError
-from site_interp.runs.requests import Fit, Trial
+from site_interp.methods.request import Fit
+from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
 from site_interp.studies.comparisons import labelled
 from site_interp.studies.summaries import compare

@@ -6,24 +6,26 @@ accuracy and exact_accuracy, their intervals, and a paired difference.
 
 import gc
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 
 from site_interp.data.task import Task
 from site_interp.edits.injection import Injection
+from site_interp.methods.builtin import beside_site, built_in_methods
 from site_interp.runs.requests import Trial, derived
 from site_interp.runs.run import Run
-from site_interp.settings.recipe import METHOD_NAMES, Baselines, Method, Recipe
+from site_interp.settings.recipe import Recipe
 from site_interp.studies.summaries import compare
 
 
-def main_results(run: Run, tasks: Sequence[Task], methods: Sequence[Method] = ()) -> pd.DataFrame:
-    """0-shot, few-shot, any of the `methods` fv and mtv, and SITE. `gain` is over few-shot."""
+def main_results(run: Run, tasks: Sequence[Task], methods: Sequence[Any] = ()) -> pd.DataFrame:
+    """0-shot, few-shot, any other `methods`, and SITE. `gain` is over few-shot."""
     return with_settings(run, _against_prompting(run, main_trials(run, tasks, methods)), methods)
 
 
 def across_models(
-    runs: Iterable[Run], tasks: Sequence[Task], methods: Sequence[Method] = ()
+    runs: Iterable[Run], tasks: Sequence[Task], methods: Sequence[Any] = ()
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The main results of each run's model, and the tasks that failed.
 
@@ -50,11 +52,11 @@ def hard_injection(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
     return labelled(run, compare(run.score(hard_trials(run, tasks)), "complement", "gap"))
 
 
-def main_trials(run: Run, tasks: Sequence[Task], methods: Sequence[Method] = ()) -> list[Trial]:
+def main_trials(run: Run, tasks: Sequence[Task], methods: Sequence[Any] = ()) -> list[Trial]:
     trials = _baselines(run, tasks)
-    for method in (*sorted(set(methods) - {"site"}), "site"):
-        fitted = run.injections(tasks, method=method)  # type: ignore[arg-type]
-        trials += [Trial(t, fitted[t.name], labels={"method": METHOD_NAMES[method]}) for t in tasks]
+    for method in beside_site(methods, run.baselines):
+        fitted = run.injections(tasks, method=method)
+        trials += [Trial(t, fitted[t.name], labels={"method": method.label}) for t in tasks]
     return trials
 
 
@@ -88,12 +90,14 @@ def labelled(run: Run, frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(demonstrations=shared)
 
 
-def with_settings(run: Run, frame: pd.DataFrame, methods: Sequence[Method]) -> pd.DataFrame:
+def with_settings(run: Run, frame: pd.DataFrame, methods: Sequence[Any]) -> pd.DataFrame:
     """Say, in `settings`, where a baseline among the methods was not fitted with its defaults."""
     changed: dict[str, object] = {}
-    for method in sorted(set(methods) - {"site"}):
-        usual = Baselines().of(method, Recipe())
-        changed |= {k: v for k, v in run.baselines.of(method, run.recipe).items() if v != usual[k]}
+    built_in = built_in_methods()
+    for method in beside_site(methods, run.baselines)[:-1]:
+        if method.name in built_in:
+            usual = built_in[method.name].settings(Recipe())
+            changed |= {k: v for k, v in method.settings(run.recipe).items() if v != usual.get(k)}
     text = ", ".join(f"{name}={value}" for name, value in changed.items())
     return frame.assign(settings=text) if text else frame
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from site_interp.data.task import Task
-from site_interp.runs.requests import Failed, Trial
+from site_interp.methods.request import Failed
+from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
 from site_interp.studies.comparisons import labelled, prompted
 from site_interp.studies.summaries import with_intervals

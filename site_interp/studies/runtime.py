@@ -7,20 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 import psutil
 import torch
 
 from site_interp.data.task import Task
+from site_interp.edits.architecture import input_device
 from site_interp.engine.evaluation import evaluate
 from site_interp.errors import OptionError, require_count
-from site_interp.methods.fitting import fit_by
-from site_interp.methods.site import FitSpec
-from site_interp.models.borrowing import input_device
+from site_interp.methods.builtin import to_method
+from site_interp.methods.fitting import fit_all
+from site_interp.methods.method import Method
+from site_interp.methods.request import Fit
 from site_interp.runs.run import Run
-from site_interp.settings.recipe import METHOD_NAMES, Method
 from site_interp.studies.comparisons import labelled, with_settings
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def runtime(
     task: Task,
     *,
     counts: Sequence[int] = (100, 1000, 5000, 10_000),
-    methods: Sequence[Method] = ("fv", "mtv", "site"),
+    methods: Sequence[Any] = ("fv", "mtv", "site"),
 ) -> pd.DataFrame:
     """A row for each method and number of test `prompts`, with its total `seconds`.
 
@@ -42,20 +43,24 @@ def runtime(
     """
     for count in counts:
         require_count("counts", count)
-    if not counts or not set(methods) <= set(METHOD_NAMES):
-        raise OptionError(f"Give one or more counts, and methods among {', '.join(METHOD_NAMES)}.")
+    if not counts:
+        raise OptionError("Give one or more counts.")
+    compared = [to_method(method, run.baselines) for method in methods]
     model, shots, most = run.model, run.recipe.n_shots, len(task.items("test", run.limit))
     device = input_device(model)
     answer = partial(evaluate, model, task, template=run.template, seed=run.seed, progress=False)
     answer = partial(answer, demo_sets=run.demo_sets, token_budget=run.token_budget)
     answer(limit=1)  # the first pass pays for the model's checks
-    spec, rows = FitSpec(task, seed=run.seed, template=run.template), []
-    jobs = {f"{n}-shot": (None, n) for n in (0, shots)} | {METHOD_NAMES[m]: (m, 0) for m in methods}
+    rows = []
+    jobs: dict[str, tuple[Method | None, int]] = {f"{n}-shot": (None, n) for n in (0, shots)} | {
+        m.label: (m, 0) for m in compared
+    }
     for name, (method, n_shots) in jobs.items():
         injection, setup, peak, size = None, 0.0, 0, 0
         if method:
-            settings = (method, run.recipe, run.baselines, run.token_budget, False)
-            fitted, setup, peak = _timed(device, partial(fit_by, model, [spec], *settings))
+            fit = Fit(task, method=method, recipe=run.recipe, seed=run.seed, template=run.template)
+            fitting = partial(fit_all, model, [fit], token_budget=run.token_budget, progress=False)
+            fitted, setup, peak = _timed(device, fitting)
             injection = fitted[0]
             with tempfile.TemporaryDirectory() as folder:
                 injection.save(path := Path(folder, "injection"))

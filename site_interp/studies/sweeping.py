@@ -1,7 +1,5 @@
 """The main results over models × tasks × templates × seeds."""
 
-import gc
-import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,17 +9,20 @@ import pandas as pd
 
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import PAPER_TEMPLATES, Template, TemplateLike, to_template
-from site_interp.errors import ModelError, OptionError, OutOfMemoryError
+from site_interp.edits.code_digest import user_modules
+from site_interp.errors import OptionError
 from site_interp.files import PathLike
+from site_interp.methods.builtin import beside_site
+from site_interp.methods.request import Fit
 from site_interp.progress import progress_bar
+from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
-from site_interp.runs.sweeps.cluster import connected
+from site_interp.runs.sweeps.cluster import connected, sending_by_value
 from site_interp.runs.sweeps.dispatch import Dispatcher
 from site_interp.runs.sweeps.grid import Cell, grid, shard_of, units
-from site_interp.runs.sweeps.steps import Step, Unit, inputs_of
-from site_interp.settings.recipe import Method, require_method
+from site_interp.runs.sweeps.steps import Unit, complete_here
 from site_interp.settings.workers import Workers
-from site_interp.studies.comparisons import main_results
+from site_interp.studies.comparisons import main_results, main_trials
 
 
 def sweep(
@@ -31,7 +32,7 @@ def sweep(
     *,
     templates: Iterable[TemplateLike] = (1,),
     seeds: Iterable[int] = (0,),
-    methods: Sequence[Method] = (),
+    methods: Sequence[Any] = (),
     shard: tuple[int, int] | None = None,
     ray: str | None = None,
     workers: Workers | None = None,
@@ -49,23 +50,32 @@ def sweep(
         raise OptionError("A sweep takes lists of models, templates and seeds.")
     if ray is None and workers not in (None, Workers()):
         raise OptionError("Workers, and their CPUs and GPUs, are for a sweep on Ray (--ray).")
-    for method in methods:
-        require_method(method)
+    compared = beside_site(methods, options.get("baselines"))
     names = [os.fspath(model) for model in models]
     cells = grid(names, [*by_name(tasks).values()], [*map(to_template, templates)], list(seeds))
     cells = shard_of(cells, *shard) if shard else cells
     opened = {name: Run(folder, name, **options) for name in names}
+
+    def trials(run: Run, task: Task) -> list[Trial]:
+        return main_trials(run, [task], methods)
+
     if ray is None:
-        work = [Unit(own, methods) for own in units(cells, 1)]
-        failures = _here(opened, work)
+        work = [Unit(some, compared, trials) for some in units(cells, 1)]
+        failures = complete_here(opened, work)
     else:
         asked = workers or Workers()
         if asked.gpus_per_worker == 0 and not (options.get("device") or options.get("device_map")):
             options["device"] = "cpu"  # Ray does not hide the GPUs that an actor did not ask for
-        with connected(ray, asked, options.get("device")) as cluster:
-            work = [Unit(own, methods) for own in units(cells, cluster.count)]
+        modules = [
+            module
+            for method in compared
+            for part in (method.fit, method)
+            for module in user_modules(part)
+        ]
+        with connected(ray, asked, options.get("device")) as cluster, sending_by_value(modules):
+            work = [Unit(some, compared, trials) for some in units(cells, cluster.count)]
             total, shown = sum(len(unit.steps) for unit in work), options.get("progress", True)
-            with progress_bar("Sweep", total, shown, "step") as bar:
+            with progress_bar("Sweep", total, "step", show=shown) as bar:
                 dispatcher = Dispatcher(cluster, opened, options, bar.update)
                 dispatcher.complete(work)
         failures = dispatcher.failures
@@ -74,35 +84,14 @@ def sweep(
     return scores, failures | more
 
 
-def _here(runs: dict[str, Run], work: list[Unit]) -> dict[str, str]:
-    failures = {}
-    for model, own in itertools.groupby(work, lambda unit: unit.model):
-        source = runs[model]._store.source
-        try:
-            for unit in own:
-                while unit.steps:
-                    try:
-                        unit.steps[0].take(runs[model])
-                        del unit.steps[0]
-                    except OutOfMemoryError as error:
-                        if not source.loaded:
-                            raise
-                        unit.ran_out_of_memory(error)
-        except (ModelError, OutOfMemoryError) as error:
-            failures[model] = str(error)
-        source.unload()
-        gc.collect()  # a bridge is full of reference cycles
-    return failures
-
-
 def _collect(
-    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Method]
+    runs: dict[str, Run], cells: list[Cell], methods: Sequence[Any]
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The scores of the cells that are done, and the faults of their tasks."""
     settings, frames, failures = defaultdict[Any, dict[str, Cell]](dict), [], {}
     for cell in cells:
-        run = runs[cell.model]
-        if run._store.source.known_key() and inputs_of(Step("score", [cell], methods), run) is None:
+        run = runs[cell.model].replace(seed=cell.seed, template=cell.template)
+        if run.store.source.known_key() and _is_done(run, cell.task, methods):
             settings[cell.model, cell.template, cell.seed][cell.task.name] = cell
     for (model, template, seed), own in settings.items():
         run = runs[model].replace(seed=seed, template=template)
@@ -113,6 +102,11 @@ def _collect(
         for row in frame[(frame["level"] == "task") & (frame["n"] == 0)].itertuples():
             failures[_label(own[row.task])] = row.error
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(), failures
+
+
+def _is_done(run: Run, task: Task, methods: Sequence[Any]) -> bool:
+    fits = [Fit(task, method=method) for method in beside_site(methods, run.baselines)]
+    return not run.pending(fits) and not run.pending(main_trials(run, [task], methods))
 
 
 def _label(cell: Cell) -> str:

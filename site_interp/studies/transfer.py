@@ -6,7 +6,8 @@ import pandas as pd
 
 from site_interp.data.task import Task
 from site_interp.edits.injection import Injection
-from site_interp.runs.requests import Failed, Trial, derived
+from site_interp.methods.request import Failed
+from site_interp.runs.requests import Trial, derived
 from site_interp.runs.run import Run
 from site_interp.studies.summaries import with_intervals
 

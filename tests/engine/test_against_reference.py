@@ -6,14 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import site_interp as si
-from site_interp.engine.stepping import step
+from site_interp.engine.memory import budgeted
+from site_interp.engine.rows import Row, advance
 from site_interp.engine.tree import PrefixTree
-from site_interp.engine.variants import gated, of_injections
-from site_interp.models.borrowing import hooked
+from site_interp.engine.variants import Variants
 from tests import tiny
 from tests.tiny import close
 
 INPUTS = ["a", "the longest input of them all, by some way", "garden", "garden gate", "garden"]
+
+
+def last_logits(tree, prompts, edits, **options):
+    """Each prompt's, under its own edit."""
+    paths = tree.prefill([prompt[:-1] for prompt in prompts])
+    rows = [Row(0, v, prompts[v], path=path) for v, path in enumerate(paths)]
+    variants = Variants(tree.model, dict(enumerate(edits)))
+    return torch.cat([found.logits_under(variants) for found in advance(tree, rows, **options)])
 
 
 @pytest.mark.parametrize("budget", [16_384, 48])
@@ -24,8 +32,8 @@ def test_captured_heads(each, task, budget):
     close(si.task_embedding(each.model, prompts, token_budget=budget), expected.mean(0))
 
 
-@pytest.mark.parametrize("width", [None, 1, 3, 10])
-def test_logits_and_gradients_of_variants_on_shared_prefixes(each, width):
+@pytest.mark.parametrize("needs_rows", [False, True])
+def test_logits_and_gradients_of_variants_on_shared_prefixes(each, needs_rows):
     model, reference = each
     injections = [tiny.random_injection(model, seed) for seed in range(2)]
     embeddings = torch.stack([i.embedding for i in injections]).to(tiny.DEVICE)
@@ -33,12 +41,9 @@ def test_logits_and_gradients_of_variants_on_shared_prefixes(each, width):
     rows = [(reference.query(x), variant) for x in INPUTS for variant in range(2)]
     expected = torch.stack([reference.logits(p, embeddings[v], alphas[v]) for p, v in rows])
 
-    tree = PrefixTree(model, 200)
     tokens = [tuple(reference.tokens(prompt)[0].tolist()) for prompt, _ in rows]
-    paths = tree.prefill([t[:-1] for t in tokens])
-    _, (one,) = tree.extend(paths, [t[-1] for t in tokens], width=width)
-    with hooked(model, gated(embeddings, [0, 1], alphas).hooks(one.layout.cells % 2, None)):
-        actual = one.logits()
+    edits = [si.ReplaceHeads(value=embeddings[v], gate=alphas[v]) for _, v in rows]
+    actual = last_logits(PrefixTree(model, 200), tokens, edits, needs_rows=needs_rows)
 
     close(actual, expected)
     gradients = [torch.autograd.grad(x.logsumexp(-1).sum(), alphas)[0] for x in (actual, expected)]
@@ -65,12 +70,12 @@ def test_generated_text(each, budget):
 )
 def test_any_tree_gives_plain_logits(prompts, budget):
     model, reference = tiny.pair("gemma3")
-    tree = PrefixTree(model, 200, budget)
-    paths = tree.prefill([p[:-1] for p in prompts])
-    assert tree.used == len({p[:n] for p in prompts for n in range(1, len(p))})
-    _, passes = step(tree, paths, [p[-1] for p in prompts], None, [0] * len(prompts))
+    with budgeted(budget):
+        tree = PrefixTree(model, 200)
+        actual = last_logits(tree, prompts, [None] * len(prompts))
+    assert tree.used == len({p[:n] for p in prompts for n in range(1, len(p))}) + len(prompts)
     expected = [reference.last_logits(torch.tensor([p], device=tiny.DEVICE)) for p in prompts]
-    close(torch.cat([logits for _, logits in passes]), torch.stack(expected))
+    close(actual, torch.stack(expected))
 
 
 def test_a_short_prompt_is_the_same_alone_and_beside_a_long_one(model):
@@ -92,10 +97,8 @@ def test_a_one_token_prompt_is_injected_once():
 def test_alpha_zero_is_the_plain_model(each):
     own = tiny.random_injection(each.model)
     tokens = each.reference.tokens("Q: garden\nA:")
-    tree = PrefixTree(each.model, 50)
-    paths = tree.prefill([tuple(tokens[0, :-1].tolist())])
-    variants = of_injections(each.model, [own.replace(alpha=0 * own.alpha)])
-    _, ((_, logits),) = step(tree, paths, [int(tokens[0, -1])], variants, [0])
+    closed = own.replace(alpha=0 * own.alpha)
+    logits = last_logits(PrefixTree(each.model, 50), [tuple(tokens[0].tolist())], [closed])
     close(logits[0], each.reference.model(tokens).logits[0, -1])
 
 
@@ -105,10 +108,8 @@ def test_the_gradient_agrees_with_finite_differences():
     tokens = tuple(reference.tokens("Q: garden\nA:")[0].tolist())
 
     def logits(alpha):
-        tree = PrefixTree(model, 50)
-        variants = gated(own.embedding.double()[None].to(tiny.DEVICE), [0], alpha[None])
-        _, ((_, found),) = step(tree, tree.prefill([tokens[:-1]]), tokens[-1:], variants, [0])
-        return found[0, :3]
+        edit = si.ReplaceHeads(value=own.embedding, gate=alpha)
+        return last_logits(PrefixTree(model, 50), [tokens], [edit])[0, :3]
 
     assert torch.autograd.gradcheck(
         logits, own.alpha.double().requires_grad_(), eps=1e-3, atol=1e-3

@@ -145,7 +145,7 @@ def test_runtime_marks_what_it_extrapolates(tmp_path, model, task):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"method": "lora"}, "site, fv or mtv"),
+        ({"method": "lora"}, "one of site, fv, mtv"),
         ({"method": "fv", "steps": 3}, "Unknown option 'steps'"),
         ({"mtv_steps": 3}, "Unknown option 'mtv_steps'"),
         ({"method": "mtv", "sparsity": 0.1}, "SITE alone"),

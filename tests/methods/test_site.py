@@ -7,7 +7,6 @@ import torch
 
 import site_interp as si
 from site_interp.data import sampling
-from site_interp.methods import site
 from tests import tiny
 from tests.tiny import QUICK, close
 
@@ -47,7 +46,7 @@ def test_fit_equals_algorithm_1(each, task):
 
 @pytest.mark.parametrize("budget", [16_384, 150, 30])
 def test_lockstep_fits_each_equal_algorithm_1(model, reference, tasks, budget, monkeypatch):
-    monkeypatch.setattr(site, "GROUP_SIZE", 3)
+    monkeypatch.setattr("site_interp.methods.fitting.GROUP_SIZE", 3)
     specs = [si.FitSpec(task, seed=seed) for seed, task in enumerate(tasks)]
     specs += [si.FitSpec(tasks[2], seed=2, sparsity=0.3)]
     fitted = si.fit_all(model, specs, batch_size=3, token_budget=budget, **QUICK)

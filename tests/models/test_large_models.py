@@ -130,7 +130,7 @@ def test_a_split_model_gives_the_whole_ones_results(name, places, tmp_path, task
             si.fit(m, task, method=method, n_shots=1, n_valid=2, **options) for m in (model, whole)
         )
         assert si.generate(model, INPUTS, mine) == si.generate(whole, INPUTS, its)
-    close(*(direct_logits(m, 1, 0, fitted.embedding[1, 0], 1024) for m in (model, whole)), 1e-3)
+    close(*(direct_logits(m, 1, 0, fitted.embedding[1, 0]) for m in (model, whole)), 1e-3)
     for own in (whole, model):
         si.Run(tmp_path / "run", own, recipe=si.Recipe(**tiny.QUICK)).injections([task])
     assert len(list((tmp_path / "run/fits").iterdir())) == 1

@@ -131,9 +131,9 @@ def test_a_task_that_fails_is_marked_and_the_others_go_on(tmp_path, model, task)
 
 WORKER = """if True:
     import sys, torch, site_interp as si
-    from site_interp.methods import site
+    from site_interp.methods import fitting
     torch.set_num_threads(1)
-    site.GROUP_SIZE = 2
+    fitting.GROUP_SIZE = 2
     recipe = si.Recipe(n_prompts=3, n_shots=2, steps=4, checkpoint_every=2, n_valid=4)
     run = si.Run(sys.argv[1], sys.argv[2], recipe=recipe, limit=4, shared_steps=4, progress=False)
     print(flush=True)

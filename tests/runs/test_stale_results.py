@@ -50,14 +50,12 @@ def test_a_subclass_with_its_own_hooks_is_never_taken_for_its_tensors(tmp_path, 
 
     plain, run = tiny.random_injection(model), si.Run(tmp_path, model, **SETTINGS)
     own = Quiet(plain.embedding, plain.alpha)
-    for job in (
-        lambda: run.score([Trial(task, own)]),
-        lambda: run.measure([Probe(task, [own], split="valid", limit=1)]),
-        lambda: si.transfer_matrix(model, [task], {task.name: own}),
-        lambda: own.attach(model).__enter__(),
-    ):
-        with pytest.raises(si.OptionError, match="its own hooks"):
-            job()
+    probes = [Probe(task, [edit], split="valid", limit=2) for edit in (plain, own, None)]
+    injected, quiet, unedited = run.measure(probes)
+    tiny.close(quiet, unedited)
+    assert (injected - quiet).abs().max() > 0.01
+    run.score([Trial(task, plain), Trial(task, own)])
+    assert len(list(tmp_path.glob("evaluations/*"))) == 2
 
 
 def swap_layers(module, tokenizer):

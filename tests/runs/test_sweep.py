@@ -18,13 +18,15 @@ import pytest
 
 import site_interp as si
 from site_interp.cli import main
-from site_interp.methods import site
-from site_interp.runs import model_source
+from site_interp.methods.builtin import beside_site
+from site_interp.runs import fitting, model_source
 from site_interp.runs.sweeps import steps
 from site_interp.runs.sweeps.cluster import Cluster, private_environment, sized
 from site_interp.runs.sweeps.dispatch import Dispatcher
 from site_interp.runs.sweeps.grid import grid
+from site_interp.runs.sweeps.worker import Worker
 from site_interp.studies import sweeping
+from site_interp.studies.comparisons import main_trials
 from tests import tiny
 
 TASKS = ["demo-plural", "demo-past"]
@@ -129,35 +131,45 @@ def test_a_bad_model_or_task_does_not_stop_the_others(models, task, tmp_path):
 
 @pytest.mark.parametrize("ray", [None, "inline"])
 def test_a_task_that_runs_out_of_memory_fails_alone(ray, models, tasks, tmp_path, monkeypatch):
-    def fit_all(model, specs, **options):
+    def run_fits(model, specs):
         if any(spec.task.name == "demo-past" for spec in specs):
             raise si.OutOfMemoryError("too long")
-        return real(model, specs, **options)
+        return real(model, specs)
 
-    real, inline = site.fit_all, Cluster(InlineRay(lambda reply, call: reply), 1, 1, 0)
+    real, inline = fitting.run_fits, Cluster(InlineRay(lambda reply, call: reply), 1, 1, 0)
     monkeypatch.setattr(sweeping, "connected", lambda *args: nullcontext(inline))
-    monkeypatch.setattr(site, "fit_all", fit_all)
+    monkeypatch.setattr(fitting, "run_fits", run_fits)
     scores, failures = si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)
     assert failures == {f"demo-past on {models[0]}, template 1, seed 0": "too long"}
     assert set(scores["task"]) == {"demo-plural", "demo-third", ""}
-    monkeypatch.setattr(site, "fit_all", real)
+    monkeypatch.setattr(fitting, "run_fits", real)
     assert not si.studies.sweep(tmp_path, models[:1], tasks, ray=ray, **OPTIONS)[1]
 
 
 def test_a_worker_is_sent_what_is_stored_and_returns_only_what_is_new(models, task, tmp_path):
     baselines = si.Baselines(fv_prompts=2, fv_effect_prompts=1, mtv_steps=2)
     options = OPTIONS | {"baselines": baselines}
-    run, worker = si.Run(tmp_path, models[0], **options), steps.Worker(models[0], options)
-    assert run._store.source.admits(*worker.take(None, {}).model)
-    made = []
-    for step in steps.Unit(
-        grid.grid(models[:1], [task], [si.Template()], [0]), ["fv", "mtv"]
-    ).steps:
-        files = worker.take(step, steps.inputs_of(step, run), run._store.source.key).files
-        steps.store(files, run)
-        made.append([kind for kind, _ in files])
-        assert steps.inputs_of(step, run) is None
-    assert made == [["embeddings"], ["fits"], ["fits"], ["fits"], ["evaluations"] * 5]
+    run, worker = si.Run(tmp_path, models[0], **options), Worker(models[0], options)
+    assert run.store.source.admits(*worker.load().value)
+    made, methods = [], ["fv", "mtv"]
+    cells = grid(models[:1], [task], [si.Template()], [0])
+    unit = steps.Unit(
+        cells, beside_site(methods, baselines), lambda run, task: main_trials(run, [task], methods)
+    )
+    for step in unit.steps:
+        while work := step.pending(run):
+            files = worker.compute(work).value
+            run.store.receive(files)
+            made.append([kind for kind, _ in files])
+    assert not run.store.source.loaded
+    assert made == [
+        ["embeddings"],
+        ["fits"],
+        ["fits"],
+        ["fits"],
+        ["evaluations"] * 4,
+        ["evaluations"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +241,7 @@ def actors(node):
     found = []
     for process in family(node):
         with suppress(psutil.Error):
-            found += [process] * "".join(process.cmdline()).startswith("ray::Actor")
+            found += [process] * "".join(process.cmdline()).startswith("ray::Worker")
     return found
 
 
@@ -291,7 +303,7 @@ class InlineRay:
         def start(model, options):
             self.asked.append(options)
             actor = kind(model, options | {"device_map": None})
-            calls = {name: getattr(actor, name) for name in ("version", "take")}
+            calls = {name: getattr(actor, name) for name in ("version", "load", "compute")}
             remote = {n: SimpleNamespace(remote=partial(partial, f)) for n, f in calls.items()}
             return SimpleNamespace(**remote)
 
@@ -308,13 +320,15 @@ class InlineRay:
 
 
 def dying(reply, call):
-    if call.args and call.args[0] and call.args[0].stage == "fit":
+    if call.args and call.args[0].kind.name == "fits":
         raise Died("out of memory")
     return reply
 
 
 def another_copy(reply, call):
-    return reply._replace(model=(("other", "other"), None)) if call.args and call.args[0] else reply
+    return (
+        reply._replace(value=(("other", "other"), None)) if call.func.__name__ == "load" else reply
+    )
 
 
 @pytest.mark.parametrize(
@@ -323,16 +337,26 @@ def another_copy(reply, call):
         (lambda reply, call: reply, 1, ""),
         (dying, 3, "3 workers in a row died"),
         (another_copy, 1, "differs from another's"),
-        (lambda reply, call: reply if call.args else "0.0", 1, "has site-interp 0.0"),
+        (
+            lambda reply, call: "0.0" if call.func.__name__ == "version" else reply,
+            1,
+            "has site-interp 0.0",
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:A worker for")
 def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, task, tmp_path):
     ray, options = InlineRay(fault), OPTIONS | {"device": None}
     runs = {models[0]: si.Run(tmp_path, models[0], **options)}
+    si.Run(tmp_path, models[0], **OPTIONS).score([si.studies.Trial(task)])  # so the model is known
     dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options, lambda count: None)
-    cells = grid.grid(models[:1], [task], [si.Template()], [0, 1])
-    dispatcher.complete([steps.Unit([cell], []) for cell in cells])
+    cells = grid(models[:1], [task], [si.Template()], [0, 1])
+    dispatcher.complete(
+        [
+            steps.Unit([cell], beside_site([]), lambda run, task: main_trials(run, [task]))
+            for cell in cells
+        ]
+    )
     assert [own["device_map"] for own in ray.asked] == ["auto"] * actors  # for its two GPUs
     assert cause in dispatcher.failures[models[0]] if cause else not dispatcher.failures
     assert len(list(tmp_path.glob("fits/*"))) == (0 if cause else 2)

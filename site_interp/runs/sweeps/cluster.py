@@ -6,12 +6,12 @@ import secrets
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from site_interp.errors import ClusterError
 from site_interp.settings.workers import Workers
@@ -35,7 +35,7 @@ def connected(address: str, workers: Workers, device: str | None) -> Iterator[Cl
         home, environment = {"HOME": str(Path.home())}, {"RAY_USAGE_STATS_ENABLED": "0"}
         if local := address == "local" and not running:
             environment = private_environment(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(mock.patch.dict(os.environ, environment))
+        stack.enter_context(_environment(environment))
         try:
             import ray
         except ImportError:
@@ -49,6 +49,30 @@ def connected(address: str, workers: Workers, device: str | None) -> Iterator[Cl
         os.environ.update(home)  # where the models' cache is
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield Cluster(ray, *sized(nodes, workers, device), home if local else {})
+
+
+@contextmanager
+def sending_by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
+    """The code of these modules travels with the work, since no other node can import them."""
+    from ray import cloudpickle
+
+    with ExitStack() as stack:
+        for module in set(modules):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def private_environment(home: str) -> dict[str, str]:

@@ -13,16 +13,13 @@ from typing import Any
 import site_interp
 from site_interp.errors import ClusterError, ModelError, OutOfMemoryError, SiteError
 from site_interp.runs.run import Run
+from site_interp.runs.store import Work
 from site_interp.runs.sweeps.cluster import Cluster
-from site_interp.runs.sweeps.steps import Files, Step, Unit, Worker, inputs_of, store
+from site_interp.runs.sweeps.steps import Unit
+from site_interp.runs.sweeps.worker import Worker
 
 _LIVES = 3  # actors in a row that one step may kill
 Slot = Generator[Any, Any, None]
-
-
-class Actor(Worker):
-    def version(self) -> str:
-        return site_interp.__version__
 
 
 class Dispatcher:
@@ -76,17 +73,19 @@ class Dispatcher:
             while unit := next((u for u in self._queue if u.model == model), None):
                 self._queue.remove(unit)
                 while unit.steps and model not in self.failures:
-                    known = run._store.source.known_key()
-                    if known and (given := inputs_of(unit.steps[0], run)) is None:
-                        unit.steps, deaths = unit.steps[1:], 0
+                    known = run.store.source.known_key()
+                    work = unit.steps[0].pending(run) if known else None
+                    if known and work is None:
+                        del unit.steps[0]
                         self._advance(1)
                         continue
                     try:
-                        if actor is None:
+                        if actor is None or work is None:
                             actor = self._start(model)
                             yield from self._greet(actor, run)
                         else:
-                            yield from self._step(actor, unit, given or {}, run)
+                            yield from self._compute(actor, unit, work, run)
+                            deaths = 0
                     except ray.exceptions.RayTaskError:
                         raise
                     except ray.exceptions.RayError as error:
@@ -98,10 +97,10 @@ class Dispatcher:
                 ray.kill(actor)
 
     def _start(self, model: str) -> Any:
-        own = self._cluster
-        asks: dict[str, Any] = {"num_cpus": own.cpus, "num_gpus": own.gpus}
-        asks |= {"runtime_env": {"env_vars": own.environment}} if own.environment else {}
-        return own.ray.remote(Actor).options(**asks).remote(model, self._options)
+        cluster = self._cluster
+        asks: dict[str, Any] = {"num_cpus": cluster.cpus, "num_gpus": cluster.gpus}
+        asks |= {"runtime_env": {"env_vars": cluster.environment}} if cluster.environment else {}
+        return cluster.ray.remote(Worker).options(**asks).remote(model, self._options)
 
     def _greet(self, actor: Any, run: Run) -> Slot:
         yield (call := actor.version.remote())
@@ -109,31 +108,31 @@ class Dispatcher:
             raise ClusterError(
                 f"A worker has site-interp {theirs}, and the driver {site_interp.__version__}."
             )
-        yield from self._send(actor, None, {}, run)
+        yield (call := actor.load.remote())
+        if not run.store.source.admits(*self._value(call)):
+            raise ModelError(
+                f"A worker's copy of {run.model_name} differs from another's, or from the one "
+                "behind this folder's results. See that all nodes hold the same. If the model was "
+                "changed on purpose, delete models/ in the run folder."
+            )
 
-    def _step(self, actor: Any, unit: Unit, given: Files, run: Run) -> Slot:
+    def _compute(self, actor: Any, unit: Unit, work: Work, run: Run) -> Slot:
+        yield (call := actor.compute.remote(work))
         try:
-            yield from self._send(actor, unit.steps[0], given, run)
+            run.store.receive(self._value(call))
         except OutOfMemoryError as error:
             unit.ran_out_of_memory(error)
+            return
+        if run.store.missing(work).jobs:
+            raise ClusterError("A worker sent other results than were asked of it.")
 
-    def _send(self, actor: Any, step: Step | None, given: Files, run: Run) -> Slot:
-        source = run._store.source
-        yield (call := actor.take.remote(step, given, source.known_key()))
+    def _value(self, call: Any) -> Any:
         reply = self._cluster.ray.get(call)
-        if reply.model and not source.admits(*reply.model):
-            raise ModelError(
-                f"A worker's copy of {source.name} differs from another's, or from the one behind "
-                "this folder's results. See that all nodes hold the same. If the model was changed "
-                "on purpose, delete models/ in the run folder."
-            )
-        store(reply.files, run)
         for message in reply.warnings:
             warnings.warn(message, stacklevel=2)
         if reply.error:
             raise reply.error
-        if step and inputs_of(step, run) is not None:
-            raise ClusterError("A worker sent other results than were asked of it.")
+        return reply.value
 
 
 def _report_death(model: str, error: Exception, deaths: int) -> None:

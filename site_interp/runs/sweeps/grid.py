@@ -3,14 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
 from site_interp.errors import OptionError, require_count
-from site_interp.methods.site import GROUP_SIZE
-
-T = TypeVar("T")
+from site_interp.methods.fitting import GROUP_SIZE, even_parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +39,7 @@ def shard_of(cells: list[Cell], index: int, count: int) -> list[Cell]:
     require_count("The shard", index, 0)
     if index > count:
         raise OptionError(f"There is no shard {index} of {count}.")
-    return _stretches(cells, count)[index % count]
+    return even_parts(cells, count)[index % count]
 
 
 def units(cells: list[Cell], workers: int) -> list[list[Cell]]:
@@ -51,10 +48,6 @@ def units(cells: list[Cell], workers: int) -> list[list[Cell]]:
     return [
         unit
         for own in models
-        for unit in _stretches(own, max(-(-len(own) // GROUP_SIZE), -(-workers // len(models))))
+        for unit in even_parts(own, max(-(-len(own) // GROUP_SIZE), -(-workers // len(models))))
         if unit
     ]
-
-
-def _stretches(items: list[T], count: int) -> list[list[T]]:
-    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]

@@ -9,10 +9,12 @@ from site_interp.data.heads import HeadCard, head_name, parse_head
 from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Injection
 from site_interp.engine.inspection import direct_logits, last_token_attention
+from site_interp.engine.jobs import running
 from site_interp.engine.questions import Questions
 from site_interp.errors import OptionError, TaskError
+from site_interp.methods.request import Failed
 from site_interp.models.tokens import Prompter
-from site_interp.runs.requests import Failed, Probe
+from site_interp.runs.requests import Probe
 from site_interp.runs.run import Run
 from site_interp.studies.heads.contrasts import neutral_means
 
@@ -48,8 +50,9 @@ def head_card(
         task=named[task], template=own.template, split="valid", n_shots=shots, seed=run.seed
     )
     prompt = questions.prompt(prompter, 0)
-    weights = last_token_attention(model, prompt, layer, run.token_budget)[index]
-    logits = direct_logits(model, layer, index, own.embedding[layer, index], run.token_budget)
+    with running(model, run.token_budget):
+        weights = last_token_attention(model, prompt, layer)[index]
+        logits = direct_logits(model, layer, index, own.embedding[layer, index])
     best = logits[: len(prompter.tokenizer)].topk(_PROMOTED)
 
     return HeadCard(

@@ -9,7 +9,7 @@ from site_interp.data.loading import load_tasks
 from site_interp.data.sampling import without_replacement
 from site_interp.data.task import Example, Task
 from site_interp.edits.injection import Alpha, Embedding
-from site_interp.runs.requests import Failed, Fit
+from site_interp.methods.request import Failed, Fit
 from site_interp.runs.run import Run
 
 

@@ -9,7 +9,8 @@ import torch
 from site_interp.data.heads import head_name
 from site_interp.data.task import Task
 from site_interp.edits.injection import Embedding, Injection
-from site_interp.runs.requests import Failed, Fit, Probe, Trial
+from site_interp.methods.request import Failed, Fit
+from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.comparisons import labelled, prompted

@@ -9,7 +9,8 @@ import torch
 from site_interp.data.task import Task
 from site_interp.edits.function_vector import FunctionVector
 from site_interp.edits.injection import Alpha
-from site_interp.runs.requests import Failed, Probe
+from site_interp.methods.request import Failed
+from site_interp.runs.requests import Probe
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.heads.sparse import DEFAULT, listed

@@ -15,7 +15,8 @@ import pandas as pd
 from site_interp import display
 from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Injection
-from site_interp.runs.requests import Failed, Fit, Probe, Trial, derived
+from site_interp.methods.request import Failed, Fit
+from site_interp.runs.requests import Probe, Trial, derived
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.studies.comparisons import labelled, prompted

@@ -13,7 +13,7 @@ from site_interp.data.heads import head_name
 from site_interp.data.task import Task
 from site_interp.edits.injection import Injection
 from site_interp.errors import require_count
-from site_interp.runs.requests import Fit
+from site_interp.methods.request import Fit
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.recipe import SEEDS

@@ -1,12 +1,14 @@
-"""Refusing a model that the engine would get wrong."""
+"""The start of every job: a checked, frozen model, a token budget, and no gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.following import is_attached
+from site_interp.engine.memory import budgeted
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import (
     MEMORY_ADVICE,
@@ -14,23 +16,33 @@ from site_interp.errors import (
     OptionError,
     OutOfMemoryError,
     ran_out_of_memory,
-    require_count,
 )
-from site_interp.models.borrowing import frozen
+from site_interp.models.borrowing import frozen, require_bridge
 from site_interp.models.preflight import check_adapters, check_heads, plain_logits
+from site_interp.progress import showing_progress
 
 _CHECKED = "_site_interp_checked"
+_BORROWED = ContextVar[object]("borrowed", default=None)
 
 
 @contextmanager
-def running(model: TransformerBridge, token_budget: int) -> Iterator[None]:
-    """The start of every job on the engine: a checked, frozen model, and no gradients."""
-    require_count("token_budget", token_budget)
-    with frozen(model), torch.inference_mode(False), torch.no_grad():
+def running(
+    model: TransformerBridge, token_budget: int | None = None, progress: bool = True
+) -> Iterator[None]:
+    """Borrow a model for a job. Without a budget, a job inside another keeps that one's."""
+    require_bridge(model)
+    with ExitStack() as stack:
+        stack.enter_context(budgeted(token_budget))
+        stack.enter_context(showing_progress(progress))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if _BORROWED.get() is not model:
+            stack.enter_context(frozen(model))
+            stack.callback(_BORROWED.reset, _BORROWED.set(model))
         if is_attached(model):
             raise OptionError(
-                "An injection is attached to this model. Leave the `with` block, and pass the "
-                "injection as an argument."
+                "An edit is attached to this model. Leave the `with` block, and pass the edit as "
+                "an argument."
             )
         if _CHECKED not in vars(model):
             check_heads(model)
@@ -47,7 +59,7 @@ def _check_shared_prefix(model: TransformerBridge) -> None:
     problem = f"{type(model.original_model).__name__} cannot run on a shared prefix"
     try:
         prefixes = tree.prefill([prompt[:-1] for prompt in prompts])
-        _, passes = tree.extend(prefixes, [prompt[-1] for prompt in prompts], width=len(prompts))
+        _, passes = tree.extend(prefixes, [prompt[-1:] for prompt in prompts], width=len(prompts))
         shared = torch.cat([one.logits() for one in passes]).float()
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
         if ran_out_of_memory(error):

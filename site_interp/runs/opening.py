@@ -8,7 +8,9 @@ from typing import Any
 
 from site_interp.data.loading import list_tasks, load_task, load_tasks
 from site_interp.data.task import Task
-from site_interp.edits.injection import Injection
+from site_interp.edits.edit_files import read_edit_file
+from site_interp.edits.record import Record
+from site_interp.edits.tensor_file import stored_format
 from site_interp.errors import StorageError
 from site_interp.files import PathLike, to_path
 from site_interp.runs.folder import Folder
@@ -36,10 +38,15 @@ def open_run(
         raise StorageError(f"{folder} is no run folder: it has no run.json.")
     opened, fitted = Folder(folder), defaultdict[Any, dict[str, set[str]]](lambda: defaultdict(set))
     for path in sorted(opened.root.glob("fits/*.safetensors"), key=lambda p: p.stat().st_mtime_ns):
-        own = Injection.load(path)
+        if stored_format(path)[0] == "edit":  # another method's, whose class may not be defined
+            continue
+        _, details = read_edit_file(path)
+        own = Record.from_json(details)
         made, fields = own.recipe, dataclasses.fields(Recipe)
-        plain = own.method == "site" and not (
-            made["sparsity"] or made["embedding_given"] or "shared_by" in made
+        plain = (
+            details["method"] == "site"
+            and "method" not in made
+            and not (made["sparsity"] or made["embedding_given"] or "shared_by" in made)
         )
         if plain and own.identity and model in (None, own.identity.name):
             recipe = Recipe(**{field.name: made.get(field.name, field.default) for field in fields})

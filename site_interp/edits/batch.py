@@ -1,0 +1,283 @@
+"""Hooks that give each token of a pass its own edit.
+
+An edit is one or more `Change`s. Changes that differ only in their tensors form a group, whose
+tensors are stacked. In each layer, a group's hook takes the tokens that it covers, looks up each
+token's tensors, and calls `apply` once for all of them. The engine, `attach` and `Edit.hooks` all
+get their hooks here.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from site_interp.edits.hooks import row_positions
+from site_interp.edits.padding import bridge_of
+from site_interp.edits.points import hook_name, matching_hook_names
+from site_interp.edits.protocol import Hook, Intervention, Positions, Scope, in_scope
+from site_interp.errors import OptionError
+
+NamedHook = tuple[str, Callable[..., Any]]
+_GENERATING = ContextVar("generating", default=False)
+_LARGE = 4  # times the activation's size, past which a field is not copied for each token
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """One function of one point's activation, with the tensors that it reads."""
+
+    apply: Callable[..., Tensor]
+    point: str
+    scope: Scope
+    tensors: Mapping[str, Shaped[Tensor, "layer ..."]]
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    layers: tuple[int, ...] = ()
+    """The blocks that it acts in."""
+
+    def applied(self, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Computed in fp32 or better, and returned in x's dtype."""
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return self.apply(wide, **tensors, **self.constants).to(x.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenMap:
+    """What a pass's hooks must know of its tokens."""
+
+    variant: Int[np.ndarray, "batch pos"]
+    """The number of each token's edit."""
+    after: Int[np.ndarray, "batch pos"]
+    """How far it lies after its last prompt token."""
+    notes: dict[Any, Any] = field(default_factory=dict)
+    """What the hooks have worked out from those."""
+
+
+Locator = Callable[[Tensor, Any], TokenMap]
+
+
+class EditBatch:
+    """Several variants, each a list of changes or of interventions with hooks of their own."""
+
+    def __init__(
+        self, variants: Sequence[Sequence["Change | Intervention"]], model: Any = None
+    ) -> None:
+        """`model` is needed for the interventions alone."""
+        members: dict[Hashable, dict[int, Any]] = defaultdict(dict)
+        for variant, steps in enumerate(variants):
+            for place, step in enumerate(steps):
+                members[place, _kind(step)][variant] = step
+        self._groups = [
+            (_Stacked if isinstance(next(iter(steps.values())), Change) else _Foreign)(
+                steps, len(variants), model
+            )
+            for _, steps in sorted(members.items(), key=lambda item: item[0][0])  # type: ignore[index]
+        ]
+
+    def hooks(self, locate: Locator) -> list[NamedHook]:
+        """For any passes. Each hook asks `locate(x, hook)` about the pass that it is in."""
+        return [hook for group in self._groups for hook in group.hooks(locate)]
+
+    def hooks_for(self, tokens: TokenMap) -> list[NamedHook]:
+        """For one pass, without the hooks that would do nothing in it."""
+        active = [group for group in self._groups if len(group.covered(tokens))]
+        return [hook for group in active for hook in group.hooks(lambda x, hook: tokens)]
+
+
+def hooks_at_step(
+    intervention: Intervention, newest: Int[Tensor, " batch"], generated: bool
+) -> list[Hook]:
+    """An intervention's hooks for a pass whose newest tokens end a prompt, or were generated."""
+    if not in_scope(intervention.scope, int(generated)):
+        return []
+    before = _GENERATING.set(generated)
+    try:
+        return list(intervention.hooks(newest))
+    finally:
+        _GENERATING.reset(before)
+
+
+def one_pass_hooks(
+    change: Change, positions: Positions, check: Callable[[Any], None]
+) -> list[Hook]:
+    """`positions` are the prompts' last tokens or, within `hooks_at_step`, generated ones.
+
+    `check` is given the bridge when the first hook runs.
+    """
+    offset = int(_GENERATING.get())
+    unchecked = [check]
+
+    def locate(x: Tensor, hook: Any) -> TokenMap:
+        if unchecked and (bridge := bridge_of(hook)) is not None:
+            unchecked.pop()(bridge)
+        ends = row_positions(x, hook, positions).numpy() % x.shape[1]
+        after = np.arange(x.shape[1]) - ends[:, None] + offset
+        return TokenMap(np.zeros_like(after), after)
+
+    return list(EditBatch([[change]]).hooks(locate))
+
+
+def _kind(step: "Change | Intervention") -> Hashable:
+    if not isinstance(step, Change):
+        return id(step)
+    shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in step.tensors.items())
+    return step.apply, step.point, step.scope, step.layers, repr(step.constants), shapes
+
+
+class _Group:
+    def __init__(self, steps: Mapping[int, Any], count: int) -> None:
+        self.first = next(iter(steps.values()))
+        self.member = np.full(count, -1)  # each variant's number in the group
+        self.member[list(steps)] = range(len(steps))
+
+    def covered(self, tokens: TokenMap) -> Int[np.ndarray, " token"]:
+        """The places, in the flattened pass, of the tokens that this group changes."""
+        if self not in tokens.notes:
+            mine = (self.member[tokens.variant] >= 0) & in_scope(self.first.scope, tokens.after)
+            tokens.notes[self] = mine.ravel().nonzero()[0]
+        return tokens.notes[self]
+
+
+class _Stacked(_Group):
+    """Changes of one kind. A tensor that several of them share is held once."""
+
+    def __init__(self, steps: Mapping[int, Change], count: int, model: Any) -> None:
+        super().__init__(steps, count)
+        self._tables: dict[str, Tensor] = {}
+        self._entries: dict[str, np.ndarray] = {}
+        for name in self.first.tensors:
+            tensors = [change.tensors[name] for change in steps.values()]
+            distinct = {id(tensor): tensor for tensor in tensors}
+            numbers = {key: number for number, key in enumerate(distinct)}
+            device = tensors[0].device
+            self._tables[name] = torch.stack([t.to(device) for t in distinct.values()], dim=1)
+            self._entries[name] = np.array([numbers[id(tensor)] for tensor in tensors])
+        self._by_layer: dict[Any, dict[str, Sequence[Tensor]]] = {}
+
+    def hooks(self, locate: Locator) -> list[NamedHook]:
+        def change(layer: int, x: Tensor, hook: Any) -> Tensor | None:
+            tokens = locate(x, hook)
+            return self._changed(x, layer, tokens) if len(self.covered(tokens)) else None
+
+        point = self.first.point
+        return [(hook_name(layer, point), partial(change, layer)) for layer in self.first.layers]
+
+    def _changed(self, x: Tensor, layer: int, tokens: TokenMap) -> Tensor:
+        if x.device not in self._by_layer:
+            self._by_layer[x.device] = {k: v.to(x.device).unbind() for k, v in self._tables.items()}
+        if (self, x.device) not in tokens.notes:
+            tokens.notes[self, x.device] = self._calls(tokens, x)
+        tables = {name: layers[layer] for name, layers in self._by_layer[x.device].items()}
+        flat = x.flatten(0, 1)
+        for places, entries in tokens.notes[self, x.device]:
+            tensors = {name: table[entries[name]] for name, table in tables.items()}
+            if places is None:
+                flat = self.first.applied(flat, tensors)
+            else:
+                flat = flat.index_put((places,), self.first.applied(flat[places], tensors))
+        return flat.view_as(x)
+
+    def _calls(self, tokens: TokenMap, x: Tensor) -> list[tuple[Tensor | None, dict[str, Any]]]:
+        """For each call of `apply`: its tokens (None for all), and their entry of each table."""
+        covered = self.covered(tokens)
+        members = self.member[tokens.variant.ravel()[covered]]
+        size = _LARGE * x[0, 0].numel()
+        large = any(
+            len(table[0]) > 1 and table[0, 0].numel() > size for table in self._tables.values()
+        )
+        choices = [members == member for member in np.unique(members)] if large else [members >= 0]
+        calls = []
+        for chosen in choices:
+            entries = {
+                name: _index(found[members[chosen]], x.device)
+                for name, found in self._entries.items()
+            }
+            everything = chosen.sum() == tokens.variant.size
+            calls.append(
+                (None if everything else torch.from_numpy(covered[chosen]).to(x.device), entries)
+            )
+        return calls
+
+
+def _index(entries: Int[np.ndarray, " token"], device: torch.device) -> slice | Tensor:
+    """Where all tokens have one entry, a slice of it, which broadcasts and is not copied."""
+    if (entries == entries[0]).all():
+        return slice(int(entries[0]), int(entries[0]) + 1)
+    return torch.from_numpy(entries).to(device)
+
+
+class _Foreign(_Group):
+    """An intervention's hooks, which expect a sequence in each row and its newest token's place.
+
+    Where a pass is laid out otherwise, they are shown each covered token as a row of its own.
+    """
+
+    def __init__(self, steps: Mapping[int, Intervention], count: int, model: Any) -> None:
+        super().__init__(steps, count)
+        self._model = model
+        start = torch.zeros(1, dtype=torch.long)
+        self._names = list(self._by_name(start, False) | self._by_name(start, True))
+
+    def hooks(self, locate: Locator) -> list[NamedHook]:
+        def change(name: str, x: Tensor, hook: Any) -> Tensor:
+            tokens = locate(x, hook)
+            by_row = self.first.scope == "all" or tokens.after.shape[1] == 1
+            return (self._by_row if by_row else self._by_token)(name, x, hook, tokens)
+
+        return [(name, partial(change, name)) for name in self._names]
+
+    def _by_row(self, name: str, x: Tensor, hook: Any, tokens: TokenMap) -> Tensor:
+        width = tokens.after.shape[1]
+        rows = np.unique(self.covered(tokens) // width)
+        for generated in (False, True):
+            chosen = rows[(tokens.after[rows, 0] > 0) == generated]
+            newest = (-tokens.after[chosen, 0]).clip(0, width - 1)
+            if len(chosen) == len(tokens.after):
+                return self._through(name, x, hook, tokens, newest, generated)
+            if len(chosen):
+                index = torch.from_numpy(chosen).to(x.device)
+                x = x.index_put(
+                    (index,), self._through(name, x[index], hook, tokens, newest, generated)
+                )
+        return x
+
+    def _by_token(self, name: str, x: Tensor, hook: Any, tokens: TokenMap) -> Tensor:
+        if x.shape[:2] != tokens.after.shape or name.endswith(("hook_pattern", "attn_scores")):
+            raise OptionError(
+                f"{name} does not hold one activation for each token, so hooks on it cannot be "
+                "kept to their scope here. evaluate, generate and measure can run them."
+            )
+        covered = self.covered(tokens)
+        flat = x.flatten(0, 1)
+        for generated in (False, True):
+            places = covered[(tokens.after.ravel()[covered] > 0) == generated]
+            if len(places):
+                index = torch.from_numpy(places).to(x.device)
+                rows = self._through(name, flat[index, None], hook, tokens, 0 * places, generated)
+                flat = flat.index_put((index,), rows[:, 0])
+        return flat.view_as(x)
+
+    def _through(
+        self, name: str, x: Tensor, hook: Any, tokens: TokenMap, newest: np.ndarray, generated: bool
+    ) -> Tensor:
+        if (self, generated) not in tokens.notes:
+            tokens.notes[self, generated] = self._by_name(torch.from_numpy(newest), generated)
+        for function in tokens.notes[self, generated].get(name, ()):
+            changed = function(x, hook=hook)
+            x = x if changed is None else changed
+        return x
+
+    def _by_name(self, newest: Tensor, generated: bool) -> dict[str, list[Callable[..., Any]]]:
+        found = defaultdict(list)
+        for name, function in hooks_at_step(self.first, newest, generated):
+            for match in (
+                [name] if isinstance(name, str) else matching_hook_names(self._model, name)
+            ):
+                found[match].append(function)
+        return found

@@ -1,0 +1,103 @@
+"""Several edits, applied in order."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from torch import Tensor
+
+from site_interp.edits.checking import members_of, runs_alone, template_of
+from site_interp.edits.code_digest import code_digest
+from site_interp.edits.edit import Edit
+from site_interp.edits.edit_files import class_note, restored
+from site_interp.edits.protocol import Hook, Intervention, Positions, require_intervention
+from site_interp.edits.record import Record
+from site_interp.errors import OptionError
+from site_interp.files import digest
+
+
+def chain(*edits: Intervention | None) -> Edit:
+    """One edit that applies these in order. It is usable wherever an edit is.
+
+        both = si.chain(injection, si.ScaleMLPs(gate=gate))
+
+    Each keeps its own point and scope, and a None is skipped. Those that state a template must
+    state the same one.
+    """
+    return Chain(edits)
+
+
+class Chain(Edit):
+    def __init__(self, edits: Iterable[Intervention | None]) -> None:
+        edits = list(edits)
+        self._edits = [member for edit in edits for member in members_of(edit)]
+        if not self._edits:
+            raise OptionError("chain takes one or more edits.")
+        scopes = {member.scope for member in self._edits}
+        self.scope = (
+            "all" if "all" in scopes else scopes.pop() if len(scopes) == 1 else "from_last_prompt"
+        )
+        self._tensors = {}
+        self._layers = None
+        identity = next(filter(None, (getattr(edit, "identity", None) for edit in edits)), None)
+        self._record = Record(template_of(edits), identity)
+
+    @property
+    def runs_alone(self) -> bool:
+        return any(map(runs_alone, self._edits))
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(
+            sorted({layer for edit in self._edits for layer in getattr(edit, "layers", ())})
+        )
+
+    def hooks(self, positions: Positions = None) -> list[Hook]:
+        return [hook for edit in self._edits for hook in edit.hooks(positions)]
+
+    def _members(self) -> list[Any]:
+        return self._edits
+
+    def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors: dict[str, Tensor] = {}
+        members = []
+        for number, edit in enumerate(self._edits):
+            if not isinstance(edit, Edit):
+                raise OptionError(f"A {type(edit).__name__} is no Edit, so it cannot be saved.")
+            fields, details = edit._stored()
+            tensors |= {f"{number}/{name}": tensor for name, tensor in fields.items()}
+            members.append(details)
+        return tensors, class_note(Chain) | {"members": members} | self._record.to_json()
+
+    @classmethod
+    def _from_stored(cls, tensors: dict[str, Tensor], details: dict[str, Any]) -> Self:
+        edits = []
+        for number, member in enumerate(details["members"]):
+            start = f"{number}/"
+            fields = {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+            edits.append(restored(Edit, Edit, "The chain's file", fields, member))
+        return cls(edits).with_record(**vars(Record.from_json(details)))
+
+    def _key(self) -> str:
+        return digest(list(map(edit_key, self._edits)))
+
+    def __repr__(self) -> str:
+        return f"chain({', '.join(map(repr, self._edits))})"
+
+
+def edit_key(intervention: Any) -> str | None:
+    """A digest of all that decides what an edit or an intervention does."""
+    if intervention is None:
+        return None
+    require_intervention(intervention)
+    return intervention._key() if isinstance(intervention, Edit) else code_digest(intervention)
+
+
+def require_storable(edit: Edit) -> None:
+    """Refuse an edit whose file would not give it back whole."""
+    again = restored(Edit, Edit, "Its file", *edit._stored())
+    pairs = zip(again._members(), edit._members(), strict=True)
+    if any(vars(loaded).keys() != vars(given).keys() for loaded, given in pairs):
+        raise OptionError(
+            f"{type(edit).__name__} has attributes beside its fields, which its file would lose. "
+            "Declare them as annotated fields."
+        )

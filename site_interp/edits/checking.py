@@ -1,0 +1,75 @@
+"""What any edits or interventions consist of, and whether they suit a model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from site_interp.data.templates import Template, TemplateLike, to_template
+from site_interp.edits.architecture import input_device
+from site_interp.edits.declaration import try_change
+from site_interp.edits.identity import ModelIdentity
+from site_interp.edits.points import activation_shape
+from site_interp.edits.protocol import require_intervention
+from site_interp.errors import ModelMismatchError, OptionError, require_flag
+
+
+def members_of(intervention: Any) -> list[Any]:
+    """Those of a chain, the thing itself, or none for None."""
+    if intervention is None:
+        return []
+    require_intervention(intervention)
+    return intervention._members() if hasattr(intervention, "_members") else [intervention]
+
+
+def runs_alone(intervention: Any) -> bool:
+    return any(getattr(member, "runs_alone", True) for member in members_of(intervention))
+
+
+def steps_of(intervention: Any) -> list[Any]:
+    """As `EditBatch` takes a variant."""
+    members = members_of(intervention)
+    return [
+        member if getattr(member, "runs_alone", True) else member._change() for member in members
+    ]
+
+
+def check_edits(interventions: Sequence[Any], model: Any, allow_other_model: bool = False) -> None:
+    """Refuse a wrong point, shape or `apply` and, unless allowed, a model with other weights."""
+    require_flag("allow_other_model", allow_other_model)
+    members = [member for found in map(members_of, interventions) for member in found]
+    edits = [member for member in members if hasattr(member, "_check_shape")]
+    kinds = {}  # a study has thousands of edits, of a few kinds
+    for edit in edits:
+        shapes = tuple(tensor.shape for tensor in edit._tensors.values())
+        kinds[type(edit), getattr(edit, "point", None), edit.layers, shapes] = edit
+    for edit in kinds.values():
+        edit._check_shape(model)
+        if not edit.runs_alone and (change := edit._change()).layers:
+            features = activation_shape(model, change.point, change.layers)
+            try_change(type(edit).__name__, change, features, input_device(model))
+    records = [getattr(found, "_record", None) for found in (*interventions, *edits)]
+    identities = {record.identity for record in records if record and record.identity}
+    if allow_other_model or not identities:
+        return
+    given = ModelIdentity.of(model)
+    for identity in identities:
+        if not identity.matches(given):
+            raise ModelMismatchError(
+                f"The edit was fitted on {identity.name}, and the weights of {given.name} differ. "
+                "To apply it anyway, pass allow_other_model=True (--allow-other-model)."
+            )
+
+
+def template_of(interventions: Iterable[Any], given: TemplateLike | None = None) -> Template | None:
+    """The given template, or else the one that the interventions are meant for, if they say."""
+    if given is not None:
+        return to_template(given)
+    stated = {_stated_template(found) for found in interventions if members_of(found)} - {None}
+    if len(stated) > 1:
+        raise OptionError("These edits are meant for different templates. Choose one: template=.")
+    return stated.pop() if stated else None
+
+
+def _stated_template(intervention: Any) -> Template | None:
+    template = to_template(intervention.template)
+    unsaid = hasattr(intervention, "_record") and intervention._record.template is None
+    return None if unsaid and template == Template() else template

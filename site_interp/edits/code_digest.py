@@ -1,0 +1,211 @@
+"""A digest of a user's code and of all that it reads, so that an edited version has another key.
+
+A function counts with its bytecode, its defaults, its closure and the globals that it names, and
+so on through the user's other functions, classes and modules. Comments and line numbers do not
+count, and no source file is needed, so it works in a notebook. Installed libraries count by name.
+Files that the code opens do not count.
+"""
+
+import dis
+import functools
+import importlib.util
+import inspect
+import itertools
+import json
+import pickle
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from site_interp.files import digest
+
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")})
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+
+
+def code_digest(value: object) -> str:
+    walk = _Walk(value)
+    return digest(walk.describe(value))
+
+
+def user_modules(value: object) -> list[types.ModuleType]:
+    """The user's modules that `value` needs. Another machine may not have them."""
+    walk = _Walk(value)
+    walk.describe(value)
+    return [sys.modules[name] for name in walk.modules if name in sys.modules]
+
+
+def is_built_in(value: object) -> bool:
+    return _package(value) == "site_interp"
+
+
+def _package(value: object) -> str:
+    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0]
+
+
+class _Walk:
+    def __init__(self, root: object) -> None:
+        self._home = _package(root)  # the user's, even if it is installed
+        self._seen: dict[int, tuple[int, object]] = {}
+        self.modules: set[str] = set()
+
+    def describe(self, value: Any) -> Any:
+        """As JSON values."""
+        if (
+            value is None
+            or value is Ellipsis
+            or isinstance(value, bool | int | float | complex | str | bytes)
+        ):
+            return repr(value)
+        if isinstance(value, Tensor):
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            return [
+                str(value.dtype),
+                list(value.shape),
+                digest(flat.view(torch.uint8).numpy().tobytes()),
+            ]
+        if type(value) is tuple:
+            return list(map(self.describe, value))
+        if isinstance(value, set | frozenset):
+            return sorted(json.dumps(self.describe(item)) for item in sorted(value, key=repr))
+        if isinstance(value, type | types.FunctionType | types.ModuleType) and not self._is_users(
+            value
+        ):
+            return self._library_name(value)
+        if id(value) in self._seen:
+            return ["again", self._seen[id(value)][0]]
+        self._seen[id(value)] = (len(self._seen), value)  # held, so that its id is not reused
+        return self._contents(value)
+
+    def _contents(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.CodeType):
+            constants = list(map(self.describe, value.co_consts))
+            return [value.co_code.hex(), value.co_names, value.co_varnames, constants]
+        if isinstance(value, type):
+            members = {k: v for k, v in vars(value).items() if not _is_bookkeeping(k, v)}
+            return [value.__name__, self.describe(value.__bases__), self._sorted(members)]
+        if isinstance(value, types.ModuleType):
+            return "a module"  # the names that are read from it are followed by the reader
+        if isinstance(value, staticmethod | classmethod):
+            return self.describe(value.__func__)
+        if isinstance(value, property | functools.cached_property):
+            return self.describe(getattr(value, "fget", None) or value.func)  # type: ignore[union-attr]
+        if isinstance(value, types.MethodType):
+            return self.describe((value.__func__, value.__self__))
+        if isinstance(value, nn.Module):
+            module = getattr(value, "original_model", value)
+            plain = {k: v for k, v in vars(value).items() if not k.startswith("_")}
+            settings = self._sorted(plain) if self._is_users(type(value)) else None
+            parts = tuple(type(part) for part in module.modules())
+            return [settings, self.describe((parts, *module.parameters(), *module.buffers()))]
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            return self.describe(value.__wrapped__)
+        if isinstance(value, list):
+            return list(map(self.describe, value))
+        if isinstance(value, Mapping):
+            return [self.describe(item) for item in value.items()]
+        if isinstance(value, pd.DataFrame | pd.Series):
+            return value.to_csv()
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        """By what pickle would keep of it."""
+        try:
+            reduced: Any = value.__reduce_ex__(4)
+        except (TypeError, pickle.PicklingError):  # a file, a lock or the like, which has no value
+            return self.describe(type(value))
+        if isinstance(reduced, str):
+            return reduced
+        parts: list[Any] = [*reduced, None]
+        maker, arguments, state, *items = parts
+        state = self._sorted(state) if type(state) is dict else self.describe(state)
+        return [self.describe((maker, arguments, *(tuple(i) for i in items[:2] if i))), state]
+
+    def _function(self, function: types.FunctionType) -> Any:
+        steps = list(_instructions(function.__code__))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope = dict(function.__globals__)
+        for name, cell in cells:
+            with suppress(ValueError):  # not yet assigned
+                scope[name] = cell.cell_contents
+        # A list that is only ever appended to is a log, and cannot change a result.
+        read = {
+            step.argval: scope[step.argval]
+            for step, following in itertools.pairwise(steps)
+            if step.opname in _LOADS and step.argval in scope and following.argval != "append"
+        }
+        for name in {step.argval for step in steps if step.opname == "IMPORT_NAME"}:
+            if module := self._users_module(name):
+                read[f"import {name}"] = module
+        attributes = {step.argval for step in steps if isinstance(step.argval, str)}
+        modules = [(k, v) for k, v in read.items() if inspect.ismodule(v) and self._is_users(v)]
+        for path, module in modules:
+            for name in sorted(attributes & vars(module).keys() - set(path.split("."))):
+                read[f"{path}.{name}"] = member = vars(module)[name]
+                if inspect.ismodule(member) and self._is_users(member):
+                    modules.append((f"{path}.{name}", member))
+        defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
+        return [self.describe((function.__code__, defaults)), self._sorted(read)]
+
+    def _sorted(self, members: Mapping[str, Any]) -> Any:
+        return [[name, self.describe(members[name])] for name in sorted(members, key=str)]
+
+    def _library_name(self, value: Any) -> Any:
+        wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+        name = getattr(value, "__qualname__", value.__name__)
+        return [_package(value), name, self.describe(wrapped)]
+
+    def _is_users(self, value: Any) -> bool:
+        package = _package(value)
+        if package == "site_interp" or package in sys.stdlib_module_names:
+            return False
+        if package != self._home and not _is_users_file(
+            getattr(sys.modules.get(package), "__file__", None)
+        ):
+            return False
+        self.modules.add(value.__name__ if inspect.ismodule(value) else value.__module__)
+        return True
+
+    def _users_module(self, name: str) -> types.ModuleType | None:
+        """For an import inside a function, which may not have run yet."""
+        with suppress(ImportError, ValueError):
+            found = importlib.util.find_spec(name.partition(".")[0])
+            if (
+                found
+                and found.origin not in ("built-in", "frozen")
+                and _is_users_file(found.origin)
+            ):
+                return importlib.import_module(name)
+        return None
+
+
+def _is_users_file(path: str | None) -> bool:
+    if path is None:  # a notebook, or a folder without an __init__.py
+        return True
+    return not path.startswith(_LIBRARY_FOLDERS) and "site-packages" not in Path(path).parts
+
+
+def _is_bookkeeping(name: str, value: object) -> bool:
+    """What Python puts in a class by itself, and that differs from copy to copy."""
+    is_slot = isinstance(value, types.MemberDescriptorType)
+    return (
+        name == "_abc_impl" or is_slot or (name.startswith("__") and not inspect.isroutine(value))
+    )
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

@@ -1,0 +1,72 @@
+"""Reading an edit's file. The class that it names is looked for among those already defined."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from site_interp.edits.code_digest import code_digest, is_built_in
+from site_interp.edits.tensor_file import read_tensors, stored_format
+from site_interp.errors import OptionError, StorageError
+
+EDIT_FORMAT = 1
+INJECTION_FORMAT = 1
+
+
+def class_note(kind: type) -> dict[str, Any]:
+    """A class's name and, for a user's, a digest of its code under this Python."""
+    code = None if is_built_in(kind) else [sys.implementation.cache_tag, code_digest(kind)]
+    return {"class": kind.__name__, "code": code}
+
+
+def read_edit_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    kind, _ = stored_format(path)
+    if kind == "edit":
+        return read_tensors(path, "edit", EDIT_FORMAT)
+    tensors, details = read_tensors(path, "injection", INJECTION_FORMAT)
+    return tensors, {"class": "FunctionVector" if "vector" in tensors else "Injection"} | details
+
+
+def restored(
+    asked: type, base: type, path: Path | str, tensors: dict[str, Tensor], details: dict[str, Any]
+) -> Any:
+    """The edit of a file, for a caller who `asked` for this class of edit."""
+    try:
+        kind = _class_of(asked, base, path, details["class"], details.get("code"))
+        return kind._from_stored(tensors, details)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StorageError(f"{path} is damaged: {error!r}.") from error
+    except OptionError as error:
+        raise StorageError(f"{path} is damaged, or its class has changed: {error}") from error
+
+
+def _class_of(asked: type, base: type, path: Path | str, name: str, code: list[str] | None) -> Any:
+    named = [
+        kind
+        for kind in _descendants(base)
+        if kind.__name__ == name and is_built_in(kind) == (code is None)
+    ]
+    if asked.__name__ == name and code and not is_built_in(asked):
+        named = [asked]
+    elif code is None and named and issubclass(asked, named[0]):
+        return asked  # a subclass may read a plain file as one of its own
+    if not named:
+        raise StorageError(
+            f"{path} holds a {name!r:.60}, and no such class is defined here. Define or import it "
+            "first; the command takes its file in --include."
+        )
+    same = [kind for kind in named if class_note(kind)["code"] == code]
+    kind = (same or named)[-1]
+    if not issubclass(kind, asked):
+        raise StorageError(f"{path} holds a {name}, not a {asked.__name__}. Edit.load reads any.")
+    if not same and code and code[0] == sys.implementation.cache_tag:
+        warnings.warn(f"The code of {name} has changed since {path} was saved.", stacklevel=4)
+    return kind
+
+
+def _descendants(kind: type) -> list[type]:
+    """Each class's children, in the order in which they were defined."""
+    children: list[type] = kind.__subclasses__()
+    return [found for child in children for found in (child, *_descendants(child))]

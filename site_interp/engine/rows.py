@@ -1,0 +1,152 @@
+"""The loop behind every job: compute the shared prefixes, then advance many rows from them.
+
+A row is one prompt under one variant. A step is a list of rows that are wanted together: a batch of
+training examples, or all the items of a table. The prefixes of as many steps as the token budget
+holds are computed ahead, in one tree. A step that is too large is cut over several trees.
+
+    for step in prefilled(model, steps):
+        for tree, rows in step:
+            for reading in advance(tree, rows):
+                logits = reading.logits_under(variants)
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.edits.batch import TokenMap
+from site_interp.engine.layout import Path
+from site_interp.engine.memory import current_budget
+from site_interp.engine.tree import NO_PATH, Pass, PrefixTree, batches, tree_size
+from site_interp.engine.variants import Variants
+from site_interp.models.borrowing import hooked
+from site_interp.models.tokens import Tokens
+
+Logits = Float[Tensor, "token vocab"]
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Row:
+    item: int
+    variant: int
+    prompt: Tokens
+    given: Tokens = ()
+    """Tokens after the prompt: those of an answer to be scored, or those generated so far."""
+    shares_prefix: bool = True
+    """False where the variant changes the whole prompt."""
+    path: Path = field(default_factory=NO_PATH.view)
+    """The slots of its tokens that have been computed."""
+
+    @property
+    def prefix(self) -> Tokens:
+        return self.prompt[:-1] if self.shares_prefix else ()
+
+    @property
+    def size(self) -> int:
+        """Its tokens beyond the prefix."""
+        return (1 if self.shares_prefix else len(self.prompt)) + len(self.given)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One pass, and those of its tokens whose logits are wanted: from each prompt's last on."""
+
+    one: Pass
+    tokens: TokenMap
+    cells: Int[np.ndarray, " read"]
+    rows: list[Row]
+    """The row of each token that is read."""
+    places: list[int]
+    """How far each lies after its last prompt token."""
+
+    def logits(self) -> Logits:
+        """Under whatever hooks are on."""
+        return self.one.logits(self.cells)
+
+    def logits_under(self, variants: Variants) -> Logits:
+        with hooked(self.one.tree.model, variants.hooks(self.tokens)):
+            return self.logits()
+
+
+Prefilled = Iterator[tuple[PrefixTree, list[Row]]]
+
+
+def prefilled(
+    model: TransformerBridge, steps: Sequence[list[Row]], new_tokens: int = 0
+) -> Generator[Prefilled, None, None]:
+    """Each step's rows, with the tree that holds their prefixes. Use one up before the next.
+
+    With `new_tokens`, a quarter of the budget is kept for generating.
+    """
+    budget = current_budget()
+    spare = max(budget // 4, new_tokens) if new_tokens else 0
+
+    def windows(some: Sequence[list[Row]]) -> Prefilled:
+        size = _size(some)
+        room = min(new_tokens * max(map(len, some)), max(spare, budget - size))
+        prefixes = list({row.prefix for rows in some for row in rows})
+        with PrefixTree(model, size + room) as tree:
+            paths = dict(zip(prefixes, tree.prefill(prefixes), strict=True))
+            for rows in some:
+                for row in rows:
+                    row.path = paths[row.prefix]
+                with tree.scratch():
+                    yield tree, sorted(rows, key=lambda row: row.prompt)
+
+    def cut_up(rows: list[Row]) -> Prefilled:
+        sizes = [row.size for row in rows]
+        for indices, _ in batches([row.prefix for row in rows], budget - spare, sizes):
+            yield from windows([[rows[i] for i in indices]])
+
+    while steps:
+        counts = range(1, len(steps) + 1)
+        count = bisect.bisect_right(counts, budget - spare, key=lambda n: _size(steps[:n]))
+        if count:
+            yield from (iter([window]) for window in windows(steps[:count]))
+        else:
+            yield cut_up(steps[0])
+        steps = steps[max(count, 1) :]
+
+
+def advance(
+    tree: PrefixTree, rows: list[Row], *, needs_rows: bool = False, gradients: bool = False
+) -> Iterator[Reading]:
+    """The passes that compute all of the rows' tokens that are not in the tree yet, in order.
+
+    Tokens are packed, unless `needs_rows`: then each row of a pass is one row's tokens.
+    """
+    by_width: dict[int | None, list[tuple[Row, Tokens]]] = defaultdict(list)
+    for row in rows:
+        done = len(row.path)
+        pending = row.prompt[done:] + row.given[max(0, done - len(row.prompt)) :]
+        by_width[len(pending) if needs_rows else None].append((row, pending))
+    for width, pairs in by_width.items():
+        some, additions = zip(*pairs, strict=True)
+        paths, passes = tree.extend(
+            [row.path for row in some], additions, width=width, gradients=gradients
+        )
+        for row, path in zip(some, paths, strict=True):
+            row.path = path
+        owners = np.arange(len(some)).repeat(list(map(len, additions)))
+        variants = np.array([row.variant for row in some])
+        ends = np.array([len(row.prompt) - 1 for row in some])
+        for one in passes:
+            layout = one.layout
+            after = layout.positions - ends[owners[layout.cells]]
+            cells = (after.ravel()[: layout.span.stop - layout.span.start] >= 0).nonzero()[0]
+            read = [some[i] for i in owners[layout.span][cells]]
+            tokens = TokenMap(variants[owners[layout.cells]], after)
+            yield Reading(one, tokens, cells, read, after.ravel()[cells].tolist())
+
+
+def _size(steps: Sequence[list[Row]]) -> int:
+    largest = max(sum(row.size for row in rows) for rows in steps)
+    return tree_size(row.prefix for rows in steps for row in rows) + largest

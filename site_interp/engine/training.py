@@ -1,0 +1,293 @@
+"""Fitting the fields of any edits on the shared prefix, several independent problems in lockstep.
+
+A step takes each problem's next zero-shot examples and runs all their last tokens in one pass, each
+under its own problem's edit. Where the loss reads more of an answer, those tokens follow in the
+same pass. Validation waits until the end, where the checkpoints are variants on each prompt.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.calling import takes
+from site_interp.data.sampling import training_draws
+from site_interp.data.task import Task, require_task
+from site_interp.data.templates import Template, TemplateLike
+from site_interp.edits.architecture import input_device
+from site_interp.edits.checking import check_edits, template_of
+from site_interp.edits.edit import Edit
+from site_interp.edits.record import fit_record
+from site_interp.engine.jobs import running
+from site_interp.engine.memory import within_memory
+from site_interp.engine.metrics import Metric, nll
+from site_interp.engine.optimize import Optimized, Params, optimize_hooks, require_params
+from site_interp.engine.questions import Item
+from site_interp.engine.rows import Reading, Row, prefilled
+from site_interp.engine.scores import readings, score_items, values_of
+from site_interp.engine.variants import Variants
+from site_interp.errors import OptionError, require_count
+from site_interp.models.few_rows import split_products
+from site_interp.models.tokens import Prompter
+from site_interp.progress import progress_bar
+
+Make = Callable[[Params], Sequence[Edit]]
+_TARGETS = ("first_token", "answer", "line")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The examples of one fit, on one task or on several, drawn and tokenized."""
+
+    batches: list[list[tuple[int, Item]]]
+    """For each step, its items, each with the number of its task."""
+    validation: list[tuple[Item, ...]]
+    """For each task."""
+
+    @classmethod
+    def of(
+        cls,
+        model: TransformerBridge,
+        tasks: Sequence[Task],
+        template: Template,
+        *,
+        steps: int,
+        batch_size: int = 1,
+        n_valid: int = 0,
+        loss: str = "first_token",
+        seed: int = 0,
+    ) -> "Problem":
+        """Each example comes from a task drawn at random, with replacement."""
+        prompter = Prompter(model, template)
+
+        def item(task: Task, split: str, index: int) -> Item:
+            example = task.items(split)[index]
+            label = f"{task.name}, {split} example {index + 1},"
+            targets = prompter.targets(example, loss)
+            prompt = prompter.encode(prompter.text(example.input), label, len(targets))
+            return Item(prompt, targets, example)
+
+        def validation(task: Task) -> tuple[Item, ...]:
+            count = len(task.items("valid", n_valid)) if n_valid else 0
+            return tuple(item(task, "valid", i) for i in range(count))
+
+        stream = training_draws([len(task.items("train")) for task in tasks], seed)
+        draws = [list(itertools.islice(stream, batch_size)) for _ in range(steps)]
+        items = {
+            (t, i): item(tasks[t], "train", i) for t, i in dict.fromkeys(itertools.chain(*draws))
+        }
+        return cls(
+            [[(t, items[t, i]) for t, i in drawn] for drawn in draws], list(map(validation, tasks))
+        )
+
+
+def fit_edit(
+    model: TransformerBridge,
+    task: Task,
+    *,
+    make: Callable[[Params], Edit],
+    params: Mapping[str, Tensor],
+    steps: int = 100,
+    lr: float = 0.1,
+    batch_size: int = 8,
+    seed: int = 0,
+    loss: str | Metric = "first_token",
+    penalty: Callable[[Params], Tensor] | None = None,
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+    n_valid: int = 0,
+    checkpoint_every: int = 50,
+    template: TemplateLike | None = None,
+    allow_other_model: bool = False,
+    token_budget: int | None = None,
+    progress: bool = True,
+) -> Edit:
+    """Fit an edit's fields to a task: `optimize_hooks` on the shared prefix.
+
+        edit = fit_edit(model, task, make=lambda p: ScaleMLPs(gate=2 * p["s"].sigmoid()),
+                        params={"s": torch.zeros(30)}, steps=100, lr=0.1)
+
+    Args:
+        make: Builds the edit, or a chain, from the current parameters.
+        params: Initial values. They are left unchanged; copies are fitted, on the model's device.
+        batch_size: Zero-shot training examples a step, drawn with replacement by `seed`.
+        loss: The cross-entropy of the answer's `first_token`, of the whole `answer`, or of its
+            `line`, end included. Or a function `f(logits, targets)`, as `measure` takes.
+        penalty: A function of the parameters, added to the loss.
+        optimizer: Called as `optimizer(parameters, lr=lr)`.
+        n_valid: Keep the checkpoint with the lowest loss on this many validation examples. With
+            0, the last step is kept.
+        template: By default the one that the edit is meant for.
+
+    The result has the losses by step in `history`, and its settings in `recipe`.
+    """
+    require_task(task)
+    for name, count, least in (
+        ("steps", steps, 0),
+        ("batch_size", batch_size, 1),
+        ("seed", seed, 0),
+        ("n_valid", n_valid, 0),
+    ):
+        require_count(name, count, least)
+    require_params(params)
+    if not (
+        loss in (*_TARGETS, "nll")
+        or (callable(loss) and not takes(loss, "plain") and not takes(loss, "answer"))
+    ):
+        raise OptionError(
+            f"loss must be {', '.join(_TARGETS)} or a function of logits and targets."
+        )
+    targets = str(loss) if loss in _TARGETS else "first_token"
+
+    def only(stacked: Params) -> Params:
+        return {name: tensor[0] for name, tensor in stacked.items()}
+
+    with running(model, token_budget, progress):
+        start = {
+            name: tensor.detach().to(input_device(model))[None] for name, tensor in params.items()
+        }
+        first = make(only(start))
+        if not isinstance(first, Edit):
+            raise OptionError(f"make must return an Edit, not a {type(first).__name__}.")
+        check_edits([first], model, allow_other_model)
+        if first.scope == "generated" and targets == "first_token":
+            raise OptionError(
+                "An edit whose scope is `generated` cannot change the answer's first token. Fit "
+                'it with loss="answer" or loss="line".'
+            )
+        prompts = template_of([first], template) or Template()
+        drawing: dict[str, Any] = {
+            "steps": steps,
+            "batch_size": batch_size,
+            "n_valid": n_valid,
+            "loss": targets,
+        }
+        fitted = fit_problems(
+            model,
+            [Problem.of(model, [task], prompts, seed=seed, **drawing)],
+            make=lambda stacked: [make(only(stacked))],
+            params=start,
+            lr=lr,
+            loss=loss if callable(loss) else nll,
+            penalty=None if penalty is None else lambda stacked: penalty(only(stacked)).reshape(1),
+            optimizer=optimizer,
+            checkpoint_every=checkpoint_every,
+        )
+        history, best_step = problem_history(fitted, 0)
+        settings = drawing | {
+            "lr": lr,
+            "loss": getattr(loss, "__name__", loss),
+            "best_step": best_step,
+        }
+        record = fit_record(model, task, prompts, seed, settings)
+        return make(only(fitted.params)).with_record(**record, history=history)
+
+
+@within_memory
+def fit_problems(
+    model: TransformerBridge,
+    problems: Sequence[Problem],
+    *,
+    make: Make,
+    params: Params,
+    lr: float,
+    loss: Metric = nll,
+    make_in_training: Make | None = None,
+    **options: Any,
+) -> Optimized:
+    """`fit_edit` for several problems of as many steps, each with its own row of every parameter.
+
+    Args:
+        make: The edits, one for each task of each problem, in order.
+        make_in_training: In its place during the steps, where those run a softer form.
+        options: `penalty`, `optimizer` and `checkpoint_every`, as `optimize_hooks` takes them.
+    """
+    device = input_device(model)
+    firsts = [0, *itertools.accumulate(len(problem.validation) for problem in problems)]
+    problem_of = torch.tensor([n for n, problem in enumerate(problems) for _ in problem.validation])
+    sizes = torch.tensor(
+        [max(map(len, problem.batches), default=1) for problem in problems], device=device
+    )
+    items = [item for problem in problems for batch in problem.batches for _, item in batch]
+    numbers = {id(item): number for number, item in enumerate(items)}
+
+    def variants(current: Params) -> Variants:
+        return Variants(model, dict(enumerate((make_in_training or make)(current))))
+
+    def row(variant: int, item: Item) -> Row:
+        return Row(
+            numbers[id(item)],
+            variant,
+            item.prompt,
+            item.targets[:-1],
+            layout.shares_prefix(variant),
+        )
+
+    def step_loss(model: TransformerBridge, reading: Reading) -> Float[Tensor, " problem"]:
+        losses = values_of(loss, reading, reading.logits(), items).to(device)
+        owners = problem_of[[row.variant for row in reading.rows]].to(device)
+        return losses.new_zeros(len(problems)).index_add(0, owners, losses) / sizes
+
+    def validate(
+        model: TransformerBridge, checkpoints: list[Params]
+    ) -> Float[Tensor, "checkpoint problem"]:
+        steps.close()  # frees the last steps' prefixes
+        return _validation_losses(model, problems, list(map(make, checkpoints)), loss)
+
+    with running(model), split_products(model.original_model):
+        layout = variants({name: tensor.to(device) for name, tensor in params.items()})
+        schedule = [
+            [row(firsts[n] + task, item) for n, batch in enumerate(batches) for task, item in batch]
+            for batches in zip(*(problem.batches for problem in problems), strict=True)
+        ]
+        steps = prefilled(model, schedule)
+        return optimize_hooks(
+            model,
+            params=params,
+            hooks=lambda current, reading: variants(current).hooks(reading.tokens),
+            batches=steps,
+            sub_batches=lambda step: readings(step, layout.needs_rows, gradients=True),
+            loss=step_loss,
+            score_checkpoints=validate if any(problems[0].validation) else None,
+            steps=len(schedule),
+            lr=lr,
+            **options,
+        )
+
+
+def problem_history(fitted: Optimized, problem: int) -> tuple[pd.DataFrame, int]:
+    """One problem's losses by step, and its best step."""
+    if isinstance(
+        fitted.best_step, int
+    ):  # no step was taken, so there are no problems to tell apart
+        return fitted.history, fitted.best_step
+    rows = fitted.history[fitted.history["problem"] == problem]
+    return rows.drop(columns="problem").reset_index(drop=True), fitted.best_step[problem]
+
+
+def _validation_losses(
+    model: TransformerBridge,
+    problems: Sequence[Problem],
+    checkpoints: Sequence[Sequence[Edit]],
+    loss: Metric,
+) -> Float[Tensor, "checkpoint problem"]:
+    """The mean of each problem's tasks' means. Problems with the same prompts share them."""
+    users = defaultdict(list)
+    tasks = ((n, items) for n, problem in enumerate(problems) for items in problem.validation)
+    for variant, (n, items) in enumerate(tasks):
+        users[items].append((n, variant))
+    scores = torch.zeros(len(checkpoints), len(problems))
+    with progress_bar("Validating", len(users), "task") as bar:
+        for items, pairs in users.items():
+            edits = [checkpoint[variant] for _, variant in pairs for checkpoint in checkpoints]
+            means = score_items(model, items, edits, loss).mean(1).view(len(pairs), -1)
+            for (n, _), row in zip(pairs, means, strict=True):
+                scores[:, n] += row / len(problems[n].validation)
+            bar.update()
+    return scores

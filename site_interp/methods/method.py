@@ -1,0 +1,73 @@
+"""A method: a way to get an edit from a task."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.edits.edit import Edit
+from site_interp.errors import OptionError, SiteError, require_known
+from site_interp.methods.request import FilledFit
+from site_interp.settings.recipe import Recipe
+
+FitTogether = Callable[[TransformerBridge, Sequence[FilledFit]], Sequence[Edit | SiteError]]
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A named function from a model and a `Fit` to an edit.
+
+        def fit_gates(model, fit):
+            return si.fit_edit(model, fit.task, seed=fit.seed, template=fit.template, ...)
+
+        GATES = si.Method("gates", fit_gates, label="MLP gates", options={"gate_lr": 0.1})
+
+    Pass it wherever a built-in method's name goes. A run keys its fits by the function's code too,
+    so a changed function is fitted again.
+
+    Args:
+        name: In file names.
+        fit: Gets the task, seed, template, recipe and `options` in its `Fit`.
+        label: In tables and figures. By default the name.
+        options: Its own settings, with their defaults.
+        reads: The fields of `Recipe` that it reads, and `sparsity` if it reads that. A change to
+            another one does not fit it again.
+        uses_embedding: Whether it reads SITE's task embedding, which a run stores once.
+        fit_together: Fits several at once, where that is quicker than one by one. A fit that
+            fails has its error in its place.
+    """
+
+    name: str
+    fit: Callable[[TransformerBridge, FilledFit], Edit]
+    _: KW_ONLY
+    label: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    reads: Sequence[str] = tuple(vars(Recipe()))
+    uses_embedding: bool = False
+    fit_together: FitTogether | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w-]+", self.name):
+            raise OptionError(f"A method's name is letters, digits, _ and -, not {self.name!r}.")
+        try:
+            inspect.signature(self.fit).bind("model", "fit")
+        except TypeError:
+            raise OptionError(f"The method {self.name} needs a function of (model, fit).") from None
+        require_known(self.reads, [*vars(Recipe()), "sparsity"], "A recipe")
+        vars(self)["label"] = self.label or self.name
+
+    def with_options(self, **options: Any) -> "Method":
+        """The method with other values of its own settings."""
+        require_known(options, self.options, self.label)
+        return dataclasses.replace(self, options={**self.options, **options})
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        """Every setting that it reads."""
+        return {k: v for k, v in vars(recipe).items() if k in self.reads} | dict(self.options)
+
+    def __repr__(self) -> str:
+        return f"Method({self.name!r})"
