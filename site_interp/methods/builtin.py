@@ -14,6 +14,7 @@ _MODULES = [
     "site",
     "function_vectors",
     "mtv",
+    "task_vectors",
 ]
 
 
