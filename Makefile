@@ -4,10 +4,13 @@ VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 
-.PHONY: demo test install
+.PHONY: demo quick test install
 
 demo: install
 	$(BIN)/site-interp demo
+
+quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow"
 
 test: install
 	$(BIN)/ruff check .

@@ -18,7 +18,8 @@ class Options(StudyOptions):
 
 
 def main(options: Options) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     scores = si.studies.ablations(
         run, tasks, shots=options.shots, prompts=options.prompts, templates=options.templates
     )

@@ -5,7 +5,8 @@ from site_interp.cli import StudyOptions, run_script
 
 
 def main(options: StudyOptions) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     results = si.studies.alpha_distribution(run, tasks)
     return options.publish([si.viz.alpha_distribution(results)], run.failures)
 

@@ -13,8 +13,10 @@ class Options(HeadOptions):
 
 
 def main(options: Options) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
-    search, seeds = options.search, options.seeds
+    tasks = options.load_tasks()
+    run = options.open_run()
+    search = options.search
+    seeds = options.seeds
     pair = si.load_tasks(options.pair, **options.read_options()) if options.pair else tasks[:2]
     if len(pair) != 2:
         raise si.OptionError("A comparison needs two different tasks.")

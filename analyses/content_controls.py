@@ -13,7 +13,8 @@ class Options(HeadOptions):
 
 
 def main(options: Options) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     scores = si.studies.content_controls(run, tasks, steps=options.refit_steps)
     roles = si.studies.head_content(run, tasks, options.search)
     return options.publish([si.viz.content_controls(scores, roles)], run.failures)

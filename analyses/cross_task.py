@@ -14,7 +14,8 @@ class Options(StudyOptions):
 
 
 def main(options: Options) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     scores = si.studies.cross_task(run, tasks)
     sections = [si.viz.cross_task(scores, order=order) for order in options.order]
     return options.publish(sections, run.failures)

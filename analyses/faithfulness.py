@@ -5,7 +5,8 @@ from site_interp.cli import HeadOptions, run_script
 
 
 def main(options: HeadOptions) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     curves = si.studies.faithfulness(run, tasks, options.search, fv="fv" in options.method)
     ablated = si.studies.necessity(run, tasks, options.search)
     return options.publish([si.viz.faithfulness(curves, ablated)], run.failures)

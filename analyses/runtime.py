@@ -14,7 +14,8 @@ class Options(StudyOptions):
 
 
 def main(options: Options) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     if len(tasks) > 1:
         raise si.OptionError("Runtime is measured on one task.")
     times = si.studies.runtime(run, tasks[0], counts=options.counts)

@@ -5,7 +5,8 @@ from site_interp.cli import HeadOptions, run_script
 
 
 def main(options: HeadOptions) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     path = si.studies.sparse_path(run, tasks, options.search)
     scores = si.studies.sparse_heads(run, tasks, options.search)
     return options.publish([si.viz.sparse_heads(scores, path)], run.failures)

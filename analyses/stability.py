@@ -5,7 +5,8 @@ from site_interp.cli import HeadOptions, run_script
 
 
 def main(options: HeadOptions) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
+    tasks = options.load_tasks()
+    run = options.open_run()
     times = si.studies.stability(run, tasks, options.search, seeds=options.seeds)
     overlap = si.studies.seed_overlap(run, tasks, options.search, seeds=options.seeds)
     nulls = si.studies.null_alphas(run, tasks)

@@ -5,8 +5,10 @@ from site_interp.cli import StudyOptions, run_script
 
 
 def main(options: StudyOptions) -> int:
-    tasks, run = options.load_tasks(), options.open_run()
-    scores, alpha = si.studies.task_agnostic(run, tasks), si.studies.shared_alpha(run, tasks)
+    tasks = options.load_tasks()
+    run = options.open_run()
+    scores = si.studies.task_agnostic(run, tasks)
+    alpha = si.studies.shared_alpha(run, tasks)
     return options.publish([si.viz.task_agnostic(scores, alpha)], run.failures)
 
 

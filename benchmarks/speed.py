@@ -61,7 +61,8 @@ def scaled(job, items, share):
 
 def plain_fit(reference, task, injection, share):
     """The paper's recipe: 50 prompts, 400 steps, and validation at 8 checkpoints."""
-    t, alpha = injection.embedding, injection.alpha
+    t = injection.embedding
+    alpha = injection.alpha
     prompts = [RNG.sample(task.train, 11) for _ in range(50)]
     steps = [[(RNG.choice(task.train), t)] for _ in range(400)]
     return (
@@ -89,7 +90,8 @@ def row(*cells):
 def matrix_rate(module):
     """FLOP/s of large square products, over some seconds."""
     size = 4096 if module.device.type == "cpu" else 8192
-    x, times = torch.randn(size, size, dtype=module.dtype, device=module.device), []
+    x = torch.randn(size, size, dtype=module.dtype, device=module.device)
+    times = []
     while len(times) < 2 or sum(times) < 3:
         times.append(timed(lambda: x @ x)[0])
     return 2 * size**3 / statistics.median(times[1:])
@@ -97,7 +99,8 @@ def matrix_rate(module):
 
 def share_of_peak(job, model, mine):
     """Five runs, between large products. Only the products with the weights count as work."""
-    module, flops = model.original_model, []
+    module = model.original_model
+    flops = []
 
     def count(layer, args, output):
         flops.append(2 * args[0].numel() * output.shape[-1])
@@ -106,20 +109,24 @@ def share_of_peak(job, model, mine):
         for layer in module.modules():
             if type(layer).__name__ in ("Linear", "Conv1D"):
                 stack.enter_context(layer.register_forward_hook(count))
-        peaks, rates = [matrix_rate(module)], []
+        peaks = [matrix_rate(module)]
+        rates = []
         for _ in range(5):
             flops.clear()
             seconds = timed(mine)[0]
             rates.append(sum(flops) / seconds)
             peaks.append(matrix_rate(module))
-    rate, peak = statistics.mean(rates), statistics.mean(peaks)
+    rate = statistics.mean(rates)
+    peak = statistics.mean(peaks)
     row(job, f"{peak / 1e9:,.0f} GFLOP/s", f"{rate / 1e9:,.0f} GFLOP/s", f"{rate / peak:.0%}")
 
 
 def overhead(job, model, reference, injection, task):
     """16 prompts, 20 new tokens each: the median of 10 pairs of runs, in alternating order."""
-    module, tokenizer = getattr(model, "original_model", model), copy.deepcopy(reference.tokenizer)
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    module = getattr(model, "original_model", model)
+    tokenizer = copy.deepcopy(reference.tokenizer)
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.padding_side = "left"
     prompts = [reference.query(x) for x, _ in task.test[:16]]
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(module.device)
     options = {"min_new_tokens": 20, "max_new_tokens": 20, "pad_token_id": tokenizer.eos_token_id}
@@ -219,7 +226,8 @@ def models(name, shape, device, dtype):
 
 
 def speed(model, reference, twelve, share):
-    module, task = model.original_model, twelve[0]
+    module = model.original_model
+    task = twelve[0]
     warm = si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET)
     plain_fit(reference, task, warm, 1e-3)
 
@@ -240,27 +248,33 @@ def speed(model, reference, twelve, share):
         profile[name]["the steps' products alone"] = products_alone(module, len(tasks))
         return fitted
 
-    own = fit("`fit`", [task], share)[task.name]  # `fit` is `fit_many` of one task
+    injection = fit("`fit`", [task], share)[task.name]  # `fit` is `fit_many` of one task
     fitted = fit("`fit_many`", twelve, share / 4 if share < 1 else 1)  # twelve samples add up
 
     def generate(items):
         for x, _ in items:
-            reference.generate(reference.query(x), own.embedding, own.alpha, 20, cache=True)
+            reference.generate(
+                reference.query(x), injection.embedding, injection.alpha, 20, cache=True
+            )
 
     def generating():
         return scaled(generate, task.test[:ITEMS], share)
 
-    race("`evaluate`", generating, lambda: si.evaluate(model, task, own, limit=ITEMS, **QUIET))
+    race(
+        "`evaluate`", generating, lambda: si.evaluate(model, task, injection, limit=ITEMS, **QUIET)
+    )
 
     # Real α's, since how soon an answer goes wrong decides the cost: the twelve fits' checkpoints.
     alphas = [i.checkpoints[step] for step in (400, 350, 300, 250, 200) for i in fitted.values()]
-    columns = {task.name: own} | {str(i): own.replace(alpha=a) for i, a in enumerate(alphas[:56])}
+    columns = {task.name: injection} | {
+        str(i): injection.replace(alpha=a) for i, a in enumerate(alphas[:56])
+    }
     transfer = partial(si.transfer_matrix, model, [task], columns, limit=ITEMS, **QUIET)
     race("`transfer_matrix`", lambda: len(columns) * generating(), transfer)
-    race_effects(model, reference, task, own.embedding, share)
+    race_effects(model, reference, task, injection.embedding, share)
     race_edits(model, reference, share)
-    overhead("attached to transformers", reference.model, reference, own, task)
-    overhead("attached to a bridge", model, reference, own, task)
+    overhead("attached to transformers", reference.model, reference, injection, task)
+    overhead("attached to a bridge", model, reference, injection, task)
     prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
     share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
     share_of_peak("transfer", model, transfer)
@@ -269,7 +283,8 @@ def speed(model, reference, twelve, share):
 
 
 def peak_memory(name, device, dtype, task_name, share):
-    model, task = si.load_model(name, device=device, dtype=dtype), si.load_task(task_name)
+    model = si.load_model(name, device=device, dtype=dtype)
+    task = si.load_task(task_name)
 
     def report(job):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

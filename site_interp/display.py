@@ -25,7 +25,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def head_map(alpha: Sequence[Sequence[float]], side: int = 12) -> str:
     """[layer][head] values from 0 to 1, as squares: layers to the right, and heads upwards."""
-    width, height = side * len(alpha), side * len(alpha[0])
+    width = side * len(alpha)
+    height = side * len(alpha[0])
     cells = "".join(
         f'<rect x="{layer * side}" y="{height - (head + 1) * side}" width="{side - 1}" '
         f'height="{side - 1}" fill="#0072B2" fill-opacity="{0.07 + 0.93 * value:.2f}">'

@@ -13,7 +13,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # threads only slow tiny models down
 
 
-@pytest.fixture(params=tiny.CONFIGS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in tiny.CONFIGS
+    ]
+)
 def each(request):
     """A bridge and its reference, for every architecture."""
     return tiny.pair(request.param)

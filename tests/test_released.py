@@ -49,6 +49,7 @@ def workplace(tmp_path_factory):
 
 
 @pytest.mark.parametrize("script", ANALYSES)
+@pytest.mark.slow
 def test_each_analysis_writes_the_released_numbers(script, workplace, monkeypatch):
     monkeypatch.chdir(workplace)
     written = released.numbers(script)

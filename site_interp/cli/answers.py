@@ -144,7 +144,8 @@ class Generate(_Answering):
 
     def execute(self) -> int:
         require_count("max_new_tokens", self.max_new_tokens)
-        arrivals, form = self._arrivals(), self._format()
+        arrivals = self._arrivals()
+        form = self._format()
         self._check_out()
         model, injection, options = self.prepare()
         from site_interp.engine.generation import stream_answers

@@ -34,7 +34,8 @@ class Check(PromptOptions):
     """Names, files or folders of splits."""
 
     def execute(self) -> int:
-        tasks, template = si.load_tasks(self.tasks, **self.read_options()), self.full_template()
+        tasks = si.load_tasks(self.tasks, **self.read_options())
+        template = self.full_template()
         options = {"template": template, "seed": self.seed, **vars(self.recipe)}
         from site_interp.models.loading import load_vocabulary
 

@@ -24,7 +24,8 @@ class Heads(RunOptions):
     search: HeadSearch = dataclasses.field(default_factory=HeadSearch)
 
     def execute(self) -> int:
-        tasks, run = si.load_tasks(self.tasks, **self.read_options()), self.open_run()
+        tasks = si.load_tasks(self.tasks, **self.read_options())
+        run = self.open_run()
         path = si.studies.sparse_path(run, tasks, self.search)
         plain = run.score([si.studies.Trial(task, split="valid", exact=False) for task in tasks])
         for _, unaided in plain.iterrows():
@@ -34,20 +35,21 @@ class Heads(RunOptions):
         return exit_status(run.failures)
 
     def _print(self, path: "pd.DataFrame", unaided: "pd.Series") -> None:
-        dense, own = path.iloc[0], path[path["chosen"]].iloc[0]
-        how = "fitted to that budget" if own["budgeted"] else f"at λ = {own['sparsity']:g}"
+        dense = path.iloc[0]
+        chosen = path[path["chosen"]].iloc[0]
+        how = "fitted to that budget" if chosen["budgeted"] else f"at λ = {chosen['sparsity']:g}"
         print(
-            f"{own['task']}: {own['heads']} of {dense['heads']} heads, {how}\n"
-            f"  {own['names'] or '(none)'}\n"
-            f"  validation {own['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}), "
+            f"{chosen['task']}: {chosen['heads']} of {dense['heads']} heads, {how}\n"
+            f"  {chosen['names'] or '(none)'}\n"
+            f"  validation {chosen['valid_accuracy']:.1%} (dense {dense['valid_accuracy']:.1%}), "
             f"n = {unaided['n']}\n"
-            f"  test {own['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {own['n']}"
+            f"  test {chosen['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {chosen['n']}"
         )
         share = f"{self.search.keep:.0%} of the dense fit's validation accuracy"
         if unaided["n"] < 20:
             cause = f"only {unaided['n']} validation items chose the list"
-            print(f"warning: {own['task']}: {cause}, so the choice is noisy.", file=sys.stderr)
-        if not own["keeps"]:
+            print(f"warning: {chosen['task']}: {cause}, so the choice is noisy.", file=sys.stderr)
+        if not chosen["keeps"]:
             longer = path[path["keeps"] & (path["sparsity"] > 0)]["heads"]
             cause = f"no set on the path keeps {share}. Try lower --sparsities, or a lower --keep."
             if len(longer):
@@ -55,7 +57,7 @@ class Heads(RunOptions):
                     f"it takes {longer.min()} heads to keep {share}. Raise --max-heads for them."
                 )
             cause += f" This is the best set of up to {self.search.longest(dense['heads'])}."
-            print(f"warning: {own['task']}: {cause}", file=sys.stderr)
+            print(f"warning: {chosen['task']}: {cause}", file=sys.stderr)
         elif unaided["accuracy"] >= self.search.keep * dense["valid_accuracy"]:
             cause = f"the model keeps {share} with no injection at all ({unaided['accuracy']:.1%})"
-            print(f"warning: {own['task']}: {cause}, so the list says little.", file=sys.stderr)
+            print(f"warning: {chosen['task']}: {cause}, so the list says little.", file=sys.stderr)

@@ -90,7 +90,8 @@ class PromptOptions(TaskOptions):
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
     def full_template(self) -> Template:
-        pair, instruction = to_template(unescaped(self.template)).pair, unescaped(self.instruction)
+        pair = to_template(unescaped(self.template)).pair
+        instruction = unescaped(self.instruction)
         return Template(pair, bos=self.bos, instruction=instruction, chat=self.chat)
 
 
@@ -108,13 +109,13 @@ class RunOptions(FitOptions):
 
     def open_run(self, model: str | None = None, **options: Any) -> "Run":
         """The run of these options, or the same for another model."""
-        own: dict[str, Any] = {"seed": self.seed, "template": self.full_template()}
-        return si.Run(self.run, model or self.model, **self.run_options() | own | options)
+        cell: dict[str, Any] = {"seed": self.seed, "template": self.full_template()}
+        return si.Run(self.run, model or self.model, **self.run_options() | cell | options)
 
     def run_options(self) -> dict[str, Any]:
         """Those of `Run` that do not vary in a sweep."""
-        own = {"limit": self.limit, "recipe": self.recipe, "baselines": self.baselines}
-        return self.loading() | self.engine() | own
+        fitting = {"limit": self.limit, "recipe": self.recipe, "baselines": self.baselines}
+        return self.loading() | self.engine() | fitting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +134,8 @@ class StudyOptions(RunOptions):
     """Steps of the task-agnostic fit."""
     formats: tuple[Literal["html", "png", "svg", "pdf"], ...] = ("html", "png")
     """Of the figures."""
+    folders: bool = False
+    """Give each analysis a folder in --out, and write no table twice."""
 
     def methods(self) -> list[Any]:
         """Those of --method, with each file's methods in its place."""
@@ -147,8 +150,8 @@ class StudyOptions(RunOptions):
 
     def open_run(self, model: str | None = None, **options: Any) -> "Run":
         self._check_out()
-        own = {"demo_sets": self.demo_sets, "shared_steps": self.shared_steps}
-        return super().open_run(model, **own | options)
+        study = {"demo_sets": self.demo_sets, "shared_steps": self.shared_steps}
+        return super().open_run(model, **study | options)
 
     def publish(self, sections: Iterable["Section"], failures: dict[str, str]) -> int:
         """Write the figures and tables, list the failed tasks, and return the exit status."""
@@ -156,13 +159,15 @@ class StudyOptions(RunOptions):
         return exit_status(failures)
 
     def _save(self, sections: Iterable["Section"]) -> list[Path]:
-        return si.viz.save(sections, self.out, formats=self.formats)
+        return si.viz.save(sections, self.out, formats=self.formats, folders=self.folders)
 
     def _check_out(self) -> None:
         """Results are written under their own names, so a task's file must not lie among them."""
         require_writable(self.out)
         written = (".csv", ".md", ".tex", ".html", ".png", ".svg", ".pdf")
-        there = [path for path in to_path(self.out).iterdir() if path.suffix.lower() in written]
+        places = ("*", "*/*") if self.folders else ("*",)
+        found = (path for pattern in places for path in to_path(self.out).glob(pattern))
+        there = [path for path in found if path.suffix.lower() in written]
         for path in there:
             if any(same_file(path, source) for source in self.tasks):
                 raise OptionError(

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal
 import site_interp as si
 from site_interp.cli.leftovers import earlier_files, replace_earlier_files
 from site_interp.cli.options import CompareOptions, HeadOptions
-from site_interp.data.task import Task
+from site_interp.cli.user_code import defined_in
+from site_interp.errors import OptionError
 from site_interp.files import to_path
 from site_interp.settings.recipe import Recipe
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from site_interp.runs.run import Run
+    from site_interp.studies import Analysis
     from site_interp.viz import Section
 
 
@@ -31,47 +33,63 @@ class Study(CompareOptions, HeadOptions):
     """Also refit with other shots, prompts and templates: some fifteen more fits a task."""
     head_roles: bool = False
     """Also find each task's short list of heads, and test it: some fifteen more fits a task."""
+    analysis: tuple[str, ...] = ()
+    """Files with analyses of your own, as FILE.py or FILE.py:NAME."""
 
     def execute(self) -> int:
-        import pandas as pd
-
-        tasks, studies, viz = self.load_tasks(), si.studies, si.viz
+        tasks = self.load_tasks()
+        analyses = self._analyses()
+        methods = self.methods()
         # The other models go first, so that a wrong name does not wait for the whole study.
-        others = [
-            studies.across_models(map(self.open_run, [m]), tasks, self.methods())
-            for m in self.models()[1:]
-        ]
+        others = {
+            model: si.studies.across_models(map(self.open_run, [model]), tasks, methods)
+            for model in self.models()[1:]
+        }
         run = self.open_run()
-        studies.prepare(run, tasks)
-        hard = studies.hard_injection(run, tasks)
-        main = pd.concat(
-            [studies.main_results(run, tasks, self.methods()), *(scores for scores, _ in others)]
-        )
-        similarity = studies.task_similarity(run, tasks)
+        si.studies.prepare(run, tasks, analyses=analyses)
+        offered = {
+            "methods": methods,
+            "search": self.search,
+            "seeds": self.seeds,
+            "other_models": [scores for scores, _ in others.values()],
+        }
         sections = [
-            viz.main_results(main.reset_index(drop=True)),
-            viz.cross_task(similarity.drop(columns="similarity"), order=self.order),
-            viz.task_similarity(similarity, studies.predicts_transfer(similarity)),
-            viz.alpha_distribution(studies.alpha_distribution(run, tasks)),
-            viz.hard_injection(hard),
-            viz.task_agnostic(studies.task_agnostic(run, tasks), studies.shared_alpha(run, tasks)),
-            viz.training_dynamics(studies.training_dynamics(run, tasks)),
+            si.viz.draw(analysis, frames, order=self.order)
+            for analysis in analyses
+            if (frames := analysis.frames(run, tasks, **offered))
         ]
-        if self.ablations:
-            sections.append(viz.ablations(studies.ablations(run, tasks)))
-        if self.head_roles:
-            sections += self._head_roles(run, tasks)
-        settings, failures = self._settings(run), dict(run.failures)
-        for model, (_, failed) in zip(self.models()[1:], others, strict=True):
+        settings = self._settings(run)
+        failures = dict(run.failures)
+        for model, (_, failed) in others.items():
             failures |= {f"{name} on {model}": message for name, message in failed.items()}
-        report, title = self.out / "report.html", f"SITE on {self.model}"
-        viz.write_report(
-            sections, report, title=title, settings=settings, tasks=tasks, failures=failures
+        report = self.out / "report.html"
+        si.viz.write_report(
+            sections,
+            report,
+            title=f"SITE on {self.model}",
+            settings=settings,
+            tasks=tasks,
+            failures=failures,
         )
-        print(f"{_accuracies(hard)}\nRecipe: {settings['Recipe']}\n")
+        print(_accuracies(si.studies.hard_injection(run, tasks)))
+        print(f"Recipe: {settings['Recipe']}\n")
         status = self.publish(sections, failures)
         print(f"Open {report}")
         return status
+
+    def _analyses(self) -> list["Analysis"]:
+        from site_interp.studies.analysis import Analysis, built_in_analyses
+
+        found = built_in_analyses(flag for flag, value in vars(self).items() if value is True)
+        found += dict.fromkeys(a for text in self.analysis for a in defined_in(text, Analysis))
+        names = []
+        for analysis in found:
+            if not isinstance(analysis, Analysis):
+                raise OptionError(f"--analysis takes an Analysis, not {analysis!r}.")
+            if analysis.name.casefold() in names:
+                raise OptionError(f"Two analyses are named {analysis.name}. Rename one.")
+            names.append(analysis.name.casefold())
+        return sorted(found, key=lambda analysis: analysis.place)
 
     def _check_out(self) -> None:
         super()._check_out()
@@ -81,25 +99,6 @@ class Study(CompareOptions, HeadOptions):
         written = super()._save(sections)
         replace_earlier_files(to_path(self.out), written)
         return written
-
-    def _head_roles(self, run: "Run", tasks: list[Task]) -> list["Section"]:
-        studies, viz, asked = si.studies, si.viz, (run, tasks, self.search)
-        times = studies.stability(*asked, seeds=self.seeds)
-        overlap = studies.seed_overlap(*asked, seeds=self.seeds)
-        sections = [
-            viz.sparse_heads(studies.sparse_heads(*asked), studies.sparse_path(*asked)),
-            viz.faithfulness(
-                studies.faithfulness(*asked, fv="fv" in self.method), studies.necessity(*asked)
-            ),
-            viz.content_controls(
-                studies.content_controls(run, tasks), studies.head_content(*asked)
-            ),
-            viz.stability(times, overlap, studies.null_alphas(run, tasks)),
-        ]
-        if len(tasks) > 1:
-            pair = studies.compare_tasks(run, tasks[0], tasks[1], self.search, seeds=self.seeds)
-            sections.append(viz.compare_tasks(pair, studies.task_overlap(*asked, seeds=self.seeds)))
-        return sections
 
     def _settings(self, run: "Run") -> dict[str, object]:
         recipe = ", ".join(
@@ -126,6 +125,7 @@ class Demo(Study):
     tasks: tuple[str, ...] = ("builtin",)
     run: Path = Path("site-interp-demo/run")
     out: Path = Path("site-interp-demo")
+    folders: bool = True
     demo_sets: int | None = 5
     shared_steps: int = 50
     recipe: Recipe = dataclasses.field(
@@ -140,7 +140,9 @@ class Demo(Study):
 
 
 def _accuracies(scores: "pd.DataFrame") -> str:
-    rows = scores[scores["level"] != "kind"].replace({"task": {"": "(mean)"}})
+    rows = scores[scores["level"] != "kind"].replace(
+        {"task": {"": "(mean)"}, "method": {"soft": "SITE"}}
+    )
     text = rows["accuracy"].map("{:.0%}".format) + rows["exact_accuracy"].map(" ({:.0%})".format)
     cells = rows.assign(text=text.where(rows["n"] > 0, "failed"))
     table = cells.pivot(index="task", columns="method", values="text")

@@ -30,7 +30,8 @@ class Sweep(StudyOptions):
         parts = re.fullmatch(r"([0-9]+)/([0-9]+)", self.shard or "")
         if self.shard is not None and not parts:
             raise OptionError(f"--shard takes I/N, such as 0/8, not {self.shard!r}.")
-        tasks, texts = self.load_tasks(), self.templates or (self.template,)
+        tasks = self.load_tasks()
+        texts = self.templates or (self.template,)
         self._check_out()
         scores, failures = si.studies.sweep(
             self.run,

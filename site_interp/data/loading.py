@@ -78,7 +78,10 @@ def load_tasks(sources: PathLike | Task | Iterable[PathLike | Task], **options: 
         [sources] if isinstance(sources, str) or not isinstance(sources, Iterable) else sources
     ):
         members += groups.get(source, [source]) if isinstance(source, str) else [source]
-    distinct = {own if isinstance(own, str | os.PathLike) else id(own): own for own in members}
+    distinct = {
+        member if isinstance(member, str | os.PathLike) else id(member): member
+        for member in members
+    }
     return list(by_name(load_task(member, **options) for member in distinct.values()).values())
 
 

@@ -19,7 +19,9 @@ def _stream(seed: int, purpose: str) -> random.Random:
 
 def without_replacement(size: int, count: int, seed: int, purpose: str) -> list[int]:
     """The first `count` entries of a permutation of `range(size)`."""
-    stream, moved, drawn = _stream(seed, purpose), dict[int, int](), []
+    stream = _stream(seed, purpose)
+    moved = dict[int, int]()
+    drawn = []
     for i in range(count):
         j = i + int(stream.random() * (size - i))
         drawn.append(moved.get(j, j))
@@ -51,7 +53,8 @@ def uniforms(count: int, seed: int, purpose: str) -> list[float]:
 
 def training_draws(sizes: list[int], seed: int) -> Iterator[tuple[int, int]]:
     """Endless (task, example) indices with replacement: a task uniformly, then an example of it."""
-    tasks, examples = _stream(seed, "tasks"), _stream(seed, "training")
+    tasks = _stream(seed, "tasks")
+    examples = _stream(seed, "training")
     while True:
         task = int(tasks.random() * len(sizes))
         yield task, int(examples.random() * sizes[task])

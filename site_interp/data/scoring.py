@@ -59,7 +59,8 @@ class Scorer:
         return self.exact_is_settled(text) and self.correct_is_settled(text)
 
     def _verdict(self, start: str) -> bool | None:
-        answer, target = self._normal(start), self._normal(self.target)
+        answer = self._normal(start)
+        target = self._normal(self.target)
         if answer.startswith(target):
             return True
         can_grow = not (self._cuts and "(" in start)

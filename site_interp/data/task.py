@@ -14,6 +14,8 @@ SPLITS = ("train", "valid", "test")
 
 
 class Example(NamedTuple):
+    """An input, and its right answer."""
+
     input: str
     output: str
 
@@ -181,5 +183,6 @@ def hold_out(
     import numpy as np
 
     order = np.random.RandomState(32).permutation(len(examples)).tolist()
-    shuffled, cut = tuple(examples[i] for i in order), -(-part * len(examples) // whole)
+    shuffled = tuple(examples[i] for i in order)
+    cut = -(-part * len(examples) // whole)
     return shuffled[:cut], shuffled[cut:]

@@ -39,7 +39,8 @@ def head_shape(model: Any) -> tuple[int, int, int]:
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
-    module, layers = transformers_model(model), head_shape(model)[0]
+    module = transformers_model(model)
+    layers = head_shape(model)[0]
     for part in module.get_decoder().modules():
         if isinstance(part, nn.ModuleList) and len(part) == layers:
             return part

@@ -35,7 +35,8 @@ def is_attached(model: Any) -> bool:
 @contextmanager
 def following(model: Any, tracker: PromptTracker, hooks: Sequence[NamedHook]) -> Iterator[None]:
     """The hooks may ask `tracker` about the pass that they are in."""
-    module, bridged = transformers_model(model), hasattr(model, "original_model")
+    module = transformers_model(model)
+    bridged = hasattr(model, "original_model")
     noted = [(name, partial(_noting, tracker, name, function)) for name, function in hooks]
     with ExitStack() as stack:
         with lock_of(model):
@@ -65,8 +66,8 @@ def _follow_passes(stack: ExitStack, module: Any, tracker: PromptTracker, names:
         for layer in layers if part.training else ():  # checkpointing may be turned on at any time
             found = vars(layer).get(_CHECKPOINTING)
             if found and getattr(found, "func", None) is not _checkpoint:
-                own = partial(_checkpoint, tracker, found)
-                stack.enter_context(_instance_attribute(layer, _CHECKPOINTING, own))
+                tracked = partial(_checkpoint, tracker, found)
+                stack.enter_context(_instance_attribute(layer, _CHECKPOINTING, tracked))
 
     def leave(depth: int, part: Any, args: Any, output: Any) -> None:
         done = tracker.leave(depth, output)
@@ -114,7 +115,9 @@ class _Uncompiled:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._stack = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stack = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:

@@ -44,7 +44,8 @@ class PassInputs:
 
     def ends(self, special: Any) -> Ends:
         """Counted from the start of the cache. `special` has a pad_token_id and an eos_token_id."""
-        mask, (batch, length) = self.arguments.get("attention_mask"), self.tokens.shape[:2]
+        mask = self.arguments.get("attention_mask")
+        (batch, length) = self.tokens.shape[:2]
         positions = self.arguments.get("position_ids")
         if positions is not None and getattr(mask, "ndim", 0) != 2:
             steps = positions.diff(dim=-1)
@@ -77,7 +78,8 @@ def first_tensor(*values: Any) -> Tensor | None:
 
 def _unpadded(tokens: Int[Tensor, "batch pos"], special: Any) -> Tensor | None:
     """Where the pad token also ends texts, a batch's longest row shows which of the two it is."""
-    pad, ends = getattr(special, "pad_token_id", None), getattr(special, "eos_token_id", None)
+    pad = getattr(special, "pad_token_id", None)
+    ends = getattr(special, "eos_token_id", None)
     if pad is None:
         return None
     if pad in (ends if isinstance(ends, list) else [ends]) and (tokens[:, -1] == pad).all():

@@ -61,8 +61,10 @@ class PromptTracker:
 
     def __init__(self, special: Any) -> None:
         """`special` has the pad_token_id and eos_token_id, for batches that come without a mask."""
-        self._special, self._thread = special, _ThreadState()
-        self._calls, self._idle = 0, threading.Condition()
+        self._special = special
+        self._thread = _ThreadState()
+        self._calls = 0
+        self._idle = threading.Condition()
         self.closed = False
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -85,7 +87,8 @@ class PromptTracker:
         thread.current = None
         if (inputs := PassInputs.of(module, args, kwargs)) is None:
             return
-        (batch, length), call = inputs.tokens.shape[:2], thread.call
+        (batch, length) = inputs.tokens.shape[:2]
+        call = thread.call
         earlier = _prompt_end_in(inputs.arguments.get("past_key_values"))
         if call is not None:
             if call.ends is None:
@@ -122,7 +125,8 @@ class PromptTracker:
 
         def again(*args: Any, **kwargs: Any) -> Any:
             self._require_open("With gradient checkpointing, call backward()")
-            before, self._thread.current = self._thread.current, current
+            before = self._thread.current
+            self._thread.current = current
             try:
                 return function(*args, **kwargs)
             finally:
@@ -139,9 +143,11 @@ class PromptTracker:
 
         def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
             """Other calls may come between two items, and the last may never be asked for."""
-            own, items, done = _Call(None, None), method(*args, **kwargs), object()
+            call = _Call(None, None)
+            items = method(*args, **kwargs)
+            done = object()
             while True:
-                with self._during(own):
+                with self._during(call):
                     item = next(items, done)
                 if item is done:
                     return

@@ -52,7 +52,8 @@ class PassCache(DynamicCache):
 
     def __init__(self, pool: Pool, layout: Layout, stop_layer: int | None = None) -> None:
         super().__init__()
-        self._pool, self._stop_layer = pool, stop_layer
+        self._pool = pool
+        self._stop_layer = stop_layer
         self._lanes = len(layout.keys)
         slots = layout.slots.ravel()[: layout.span.stop - layout.span.start]
         cell_of = np.full(pool.capacity, -1)

@@ -88,7 +88,8 @@ def check(
     settings.check_shape(*head_shape(vocabulary.config)[:2])
     prompter = Prompter(vocabulary, to_template(template))
     example = task.items("train")[0]
-    prompt, few_shot = prompter.text(example.input), []
+    prompt = prompter.text(example.input)
+    few_shot = []
     if len(task.train) > settings.n_shots:
         drawn = embedding_examples(task, settings.n_prompts, settings.n_shots, seed)
         few_shot = [prompter.text(query.input, shots) for *shots, query in drawn]
@@ -124,7 +125,8 @@ def check_before_fit(
     model: Any, tasks: Iterable[Task], template: Template, seed: int, recipe: Recipe
 ) -> None:
     """Raise the first error that `check` finds in any task, or else give its warnings."""
-    vocabulary, options = load_vocabulary(model), dataclasses.asdict(recipe)
+    vocabulary = load_vocabulary(model)
+    options = dataclasses.asdict(recipe)
     found = [
         (f"{task.name}: {finding.message}", finding)
         for task in tasks
@@ -224,7 +226,7 @@ def _answers(task: Task, prompter: Prompter) -> Iterator[Finding]:
             "is read up to the end of its line, so these cannot be scored.",
         )
     longest = heapq.nlargest(20, examples, key=lambda example: len(example.output.encode()))
-    if (count := max(len(prompter.answer_tokens(own)) for own in longest)) > MAX_NEW_TOKENS:
+    if (count := max(len(prompter.answer_tokens(example)) for example in longest)) > MAX_NEW_TOKENS:
         handling = "evaluate makes room for that, and generate needs a higher max_new_tokens"
         if task.paper_scoring:
             handling = "on the paper's tasks, such an answer counts as wrong"
@@ -235,10 +237,11 @@ def _answers(task: Task, prompter: Prompter) -> Iterator[Finding]:
 
 
 def _clashes(task: Task, prompter: Prompter) -> Iterator[Finding]:
-    examples, groups = task.train[:_SAMPLE], defaultdict[int, Counter[str]](Counter)
+    examples = task.train[:_SAMPLE]
+    groups = defaultdict[int, Counter[str]](Counter)
     for example in examples:
         groups[prompter.answer_tokens(example)[0]][example.output.strip()] += 1
-    lost = {token: own.total() - max(own.values()) for token, own in groups.items()}
+    lost = {token: answers.total() - max(answers.values()) for token, answers in groups.items()}
     if share := sum(lost.values()) / len(examples):
         token = max(lost, key=lost.__getitem__)
         (first, _), (second, _) = groups[token].most_common(2)

@@ -80,8 +80,10 @@ def plan(
         return lanes * (keys * (wide + _KEY_COST) + wide * _TOKEN_COST)
 
     def cut(first: int, last: int) -> Iterator[Layout]:
-        start, stop = int(ends[first]), int(ends[last])
-        count, whole = stop - start, last - first == 1
+        start = int(ends[first])
+        stop = int(ends[last])
+        count = stop - start
+        whole = last - first == 1
         parts = _ceil(count, limits.tokens)
         if parts == 1 or whole:
             even = sorted({_ceil(count, _ceil(count, 2**power)) for power in range(10)})
@@ -120,11 +122,12 @@ def _lay_out(paths: Sequence[Path], start: int, stop: int, width: int) -> Layout
     key_positions = np.zeros_like(keys)
     for lane, (slots, places) in enumerate(used):
         keys[lane] = slots[0]  # padding must be a slot that has been written
-        keys[lane, : len(slots)], key_positions[lane, : len(slots)] = slots, places
+        keys[lane, : len(slots)] = slots
+        key_positions[lane, : len(slots)] = places
     visible = np.take_along_axis(table, key_positions[:, None, :], axis=2) == keys[:, None, :]
     visible &= (np.arange(sizes.max()) < sizes[:, None])[:, None, :]
-    own = np.take_along_axis(table, positions[:, :, None], axis=2)[:, :, 0].astype(np.int64)
-    return Layout(slice(start, stop), cells, own, positions, keys, key_positions, visible)
+    written = np.take_along_axis(table, positions[:, :, None], axis=2)[:, :, 0].astype(np.int64)
+    return Layout(slice(start, stop), cells, written, positions, keys, key_positions, visible)
 
 
 def _slots_of(lane: Int[np.ndarray, "width depth"]) -> tuple[Path, Path]:

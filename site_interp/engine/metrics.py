@@ -48,6 +48,7 @@ def metric_values(
 
 
 def require_finite(values: Tensor) -> Tensor:
+    """The values, or a `NonFiniteError`, which in a run fails that task alone."""
     if not values.isfinite().all():
         raise NonFiniteError(
             "A loss, gradient or activation is NaN or infinite. Try dtype float32."

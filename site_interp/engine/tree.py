@@ -46,7 +46,8 @@ class PrefixTree:
         self.tokens = np.zeros(capacity, dtype=np.int64)
         self.used = 0
         self.windows = layer_windows(model.original_model.config)
-        self.dtype, self.device = model_dtype(model), input_device(model)
+        self.dtype = model_dtype(model)
+        self.device = input_device(model)
 
     def __enter__(self) -> "PrefixTree":
         return self
@@ -153,7 +154,8 @@ class Pass:
             self._forward(self.tree.model.cfg.n_layers - 1 if cache_only else None)
 
     def _forward(self, stop_layer: int | None) -> Any:
-        tree, layout = self.tree, self.layout
+        tree = self.tree
+        layout = self.layout
         return tree.model.original_model(
             input_ids=torch.from_numpy(tree.tokens[layout.slots]).to(tree.device),
             position_ids=torch.from_numpy(layout.positions).to(tree.device),
@@ -185,7 +187,9 @@ def batches(
         cost = _added(sequences[group[-1]] if group else (), sequences[i]) + extra
         if group and size + cost > budget:
             yield group, size
-            group, size, cost = [], 0, len(sequences[i]) + extra
+            group = []
+            size = 0
+            cost = len(sequences[i]) + extra
         group.append(i)
         size += cost
     if group:

@@ -37,17 +37,20 @@ class Explorer(widgets.VBox):
         tasks: Sequence[Task],
         short_lists: Mapping[str, ShortList | Failed] | None = None,
     ) -> None:
-        self._run, self._tasks = run, by_name(tasks)
-        dense = {n: own for n, own in run.injections(tasks).items() if isinstance(own, Injection)}
+        self._run = run
+        self._tasks = by_name(tasks)
+        dense = {n: fit for n, fit in run.injections(tasks).items() if isinstance(fit, Injection)}
         if not dense:
             raise TaskError(f"No task has a fit to explore: {run.failures}")
-        lists = {n: own for n, own in (short_lists or {}).items() if isinstance(own, ShortList)}
+        lists = {
+            n: found for n, found in (short_lists or {}).items() if isinstance(found, ShortList)
+        }
         fits = {
-            "sparse": {name: own.fit for name, own in lists.items()},
-            "short list": {name: own.injection for name, own in lists.items()},
+            "sparse": {name: found.fit for name, found in lists.items()},
+            "short list": {name: found.injection for name, found in lists.items()},
             "dense": dense,
         }
-        self._fits = {name: own for name, own in fits.items() if own}
+        self._fits = {name: by_task for name, by_task in fits.items() if by_task}
         layers, heads = next(iter(dense.values())).alpha.shape
         names = [head_name(layer, head) for layer in range(layers) for head in range(heads)]
         narrow = {"layout": {"width": "220px"}}
@@ -58,9 +61,12 @@ class Explorer(widgets.VBox):
             0.5, min=0, max=1, step=0.01, description="α above", continuous_update=False
         )
         self.text = widgets.Text(description="Input", continuous_update=False)
-        self.answer, self.status, self._prompt = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.answer = widgets.HTML()
+        self.status = widgets.HTML()
+        self._prompt = widgets.HTML()
         self.card: HeadCard | None = None
-        self.map, self._card = _empty_map(), go.FigureWidget()
+        self.map = _empty_map()
+        self._card = go.FigureWidget()
         self._busy = False
         rows = [[self.task, self.fit, self.head], [self.threshold, self.text]]
         top, trial = map(widgets.HBox, rows)
@@ -92,7 +98,8 @@ class Explorer(widgets.VBox):
         """An error in a widget's callback would be lost, so it is shown."""
         if self._busy:  # a step has set another control
             return
-        self._busy, self.status.value = True, "<i>Working…</i>"
+        self._busy = True
+        self.status.value = "<i>Working…</i>"
         message = ""
         try:
             for step in steps:
@@ -118,7 +125,8 @@ class Explorer(widgets.VBox):
         self.head.value = self._shown.top(1).heads()[0]
 
     def _draw_map(self) -> None:
-        alpha, chosen = self._shown.alpha, self.injection.alpha.nonzero()
+        alpha = self._shown.alpha
+        chosen = self.injection.alpha.nonzero()
         layer, head = parse_head(self.head.value, *alpha.shape)
         heatmap, dots, frame = self.map.data
         with self.map.batch_update():
@@ -131,20 +139,24 @@ class Explorer(widgets.VBox):
 
     def _show_answer(self) -> None:
         self.answer.value = ""
-        run, chosen = self._run, self.injection
+        run = self._run
+        chosen = self.injection
         options: dict[str, Any] = {"token_budget": run.token_budget, "progress": False}
-        own, plain = (
+        injected, plain = (
             html.escape(generate(run.model, [self.text.value], injection, **options)[0])
             for injection in (chosen, chosen.top(0))
         )
         self.answer.value = (
-            f"With the {len(chosen.heads())} dotted heads: <b><code>{own}</code></b> &emsp; "
+            f"With the {len(chosen.heads())} dotted heads: <b><code>{injected}</code></b> &emsp; "
             f"With none: <code>{plain}</code>"
         )
 
     def _show_card(self) -> None:
-        self.card, self._card.data, self._prompt.value = None, [], ""
-        tasks, fits = list(self._tasks.values()), self._fits[self.fit.value]
+        self.card = None
+        self._card.data = []
+        self._prompt.value = ""
+        tasks = list(self._tasks.values())
+        fits = self._fits[self.fit.value]
         self.card = head_card(self._run, tasks, self.task.value, self.head.value, fits=fits)
         figure = card_plot.head_card(self.card)
         self._card.layout = figure.layout
@@ -158,7 +170,7 @@ def _empty_map() -> go.FigureWidget:
         zmin=0,
         zmax=1,
         colorbar={"title": "α", "thickness": 14},
-        hovertemplate="L%{x}H%{y}: α = %{z:.3f}<extra></extra>",
+        hovertemplate="Head: L%{x}H%{y}<br>α: %{z:.3f}<extra></extra>",
     )
     dots = go.Scatter(mode="markers", marker={"color": "black", "size": 4}, hoverinfo="skip")
     frame = go.Scatter(mode="lines", line={"color": RED, "width": 3}, hoverinfo="skip")

@@ -22,7 +22,9 @@ _BOUNDS = (-6.0, 4.0)
 
 class Budget:
     def __init__(self, heads: int, steps: int) -> None:
-        self._heads, self._steps, self._taken = heads, steps, 0
+        self._heads = heads
+        self._steps = steps
+        self._taken = 0
 
     def training(self, logits: Gates) -> Gates:
         """The gates of the current step. Opening one closes the others, in the gradient too."""
@@ -50,14 +52,16 @@ class Budget:
 
 
 def hard_gates(logits: Gates, heads: int) -> Gates:
-    return torch.stack([highest(own, heads) for own in logits.detach().cpu()]).to(logits)
+    return torch.stack([highest(problem, heads) for problem in logits.detach().cpu()]).to(logits)
 
 
 def summing_to(logits: Gates, total: float) -> Gates:
     """Each problem's logits, shifted so that its gates sum to `total`. Found by bisection."""
-    low, high = logits.amin((1, 2), keepdim=True) - 20, logits.amax((1, 2), keepdim=True) + 20
+    low = logits.amin((1, 2), keepdim=True) - 20
+    high = logits.amax((1, 2), keepdim=True) + 20
     for _ in range(30):
         middle = (low + high) / 2
         over = (logits - middle).sigmoid().sum((1, 2), keepdim=True) > total
-        low, high = middle.where(over, low), high.where(over, middle)
+        low = middle.where(over, low)
+        high = high.where(over, middle)
     return logits - middle

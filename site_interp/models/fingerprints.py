@@ -123,7 +123,8 @@ def _settings(model: TransformerBridge) -> list[Any]:
         for part in model.original_model.modules()
         if "base_layer" in part._modules
     ]
-    chat, size = prompter.tokenizer.chat_template, len(prompter.tokenizer)
+    chat = prompter.tokenizer.chat_template
+    size = len(prompter.tokenizer)
     return [_config(model), _token_rules(prompter), chat, size, adapters, model.compatibility_mode]
 
 

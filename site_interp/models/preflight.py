@@ -52,5 +52,6 @@ def check_adapters(model: TransformerBridge) -> None:
 
 
 def plain_logits(model: TransformerBridge, prompt: tuple[int, ...]) -> torch.Tensor:
-    module, tokens = model.original_model, torch.tensor([prompt], device=input_device(model))
+    module = model.original_model
+    tokens = torch.tensor([prompt], device=input_device(model))
     return module(input_ids=tokens, use_cache=False, output_attentions=False).logits[0, -1]

@@ -52,13 +52,16 @@ class Prompter:
     """Writes and tokenizes one template's prompts for one model."""
 
     def __init__(self, model: TransformerBridge | Vocabulary, template: Template) -> None:
-        own = vocabulary_of(model)
-        self.template, self.tokenizer, self.end_tokens = template, own.tokenizer, own.end_tokens
-        self.context, self._limit = own.context or sys.maxsize, "the model's context holds"
-        if (steady := _steady_length(own.config)) < self.context:
+        vocabulary = vocabulary_of(model)
+        self.template = template
+        self.tokenizer = vocabulary.tokenizer
+        self.end_tokens = vocabulary.end_tokens
+        self.context = vocabulary.context or sys.maxsize
+        self._limit = "the model's context holds"
+        if (steady := _steady_length(vocabulary.config)) < self.context:
             self.context = steady
             self._limit = "this model's RoPE changes with the length, and prompts are exact up to"
-        self.leading = () if template.chat else own.leading  # a chat template writes its own
+        self.leading = () if template.chat else vocabulary.leading  # a chat template writes its own
         if template.bos is not None:
             if template.bos and self.tokenizer.bos_token_id is None:
                 raise OptionError("bos=True, but this tokenizer has no BOS token.")
@@ -86,7 +89,8 @@ class Prompter:
         start = prompt[: _CHARACTERS * self.context]  # tokenizing megabytes takes gigabytes
         tokens = self.tokens(start)
         if start != prompt and len(tokens) <= 2 * self.context:
-            start, tokens = prompt, self.tokens(prompt)
+            start = prompt
+            tokens = self.tokens(prompt)
         if not tokens:
             raise OptionError(f"{label} is empty.")
         if len(tokens) + new_tokens - 1 > self.context:
@@ -128,7 +132,8 @@ class Prompter:
         answer = self.answer_tokens(example)
         if loss != "line":
             return answer if loss == "answer" else answer[:1]
-        shown, written = self.text("a", [Example("a", "<y>")]), self.written(example.output)
+        shown = self.text("a", [Example("a", "<y>")])
+        written = self.written(example.output)
         after = shown.rpartition("<y>")[2].lstrip(" ")
         return answer + self._continuation(self.text(example.input) + written, after)[:1]
 
@@ -140,7 +145,8 @@ class Prompter:
         it alone is the last resort, since SentencePiece would put a space before it.
         """
         for before in (prompt, "\n", "0"):
-            head, whole = self._plain(before), self._plain(before + answer)
+            head = self._plain(before)
+            whole = self._plain(before + answer)
             if len(whole) > len(head) and whole[: len(head)] == head:
                 return whole[len(head) :]
         return self._plain(answer)
@@ -152,9 +158,9 @@ class Prompter:
 def _steady_length(config: Any) -> int:
     """Past this length LongRoPE turns all of a pass's tokens otherwise, cached ones apart."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [rope, *(own for own in rope.values() if isinstance(own, dict))]
-    long = [own for own in kinds if own.get("rope_type") == "longrope"]
-    return min((own["original_max_position_embeddings"] for own in long), default=sys.maxsize)
+    kinds = [rope, *(entry for entry in rope.values() if isinstance(entry, dict))]
+    long = [entry for entry in kinds if entry.get("rope_type") == "longrope"]
+    return min((entry["original_max_position_embeddings"] for entry in long), default=sys.maxsize)
 
 
 def vocabulary_of(model: TransformerBridge | Vocabulary) -> Vocabulary:
@@ -174,20 +180,22 @@ def vocabulary_of(model: TransformerBridge | Vocabulary) -> Vocabulary:
                 stacklevel=2,
             )
         vars(model)[_REMEMBERED] = (tokenizer, original)
-    module, (tokenizer, original) = model.original_model, vars(model)[_REMEMBERED]
+    module = model.original_model
+    (tokenizer, original) = vars(model)[_REMEMBERED]
     # The user may set the bridge's chat template at any time, and the bridge may have lost it.
     chat = getattr(model.tokenizer, "chat_template", None) or original.chat_template
     if chat != tokenizer.chat_template:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = chat
-    own = Vocabulary.of(
+    vocabulary = Vocabulary.of(
         tokenizer, original, module.config, getattr(module, "generation_config", None)
     )
-    return own if own.context else replace(own, context=model.cfg.n_ctx)
+    return vocabulary if vocabulary.context else replace(vocabulary, context=model.cfg.n_ctx)
 
 
 def _leading_tokens(tokenizer: Any) -> Tokens:
-    plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    full = tokenizer.encode("a")
     if not plain:
         raise ModelError("The tokenizer turns text into no tokens. Are its files missing?")
     return tuple(full[: full.index(plain[0])])

@@ -40,7 +40,9 @@ class ModelSource:
         check_shape: Callable[[int, int], None],
     ) -> None:
         """`loading` holds the options of `load_model`. `check_shape` runs before weights load."""
-        self._folder, self._loading, self._check_shape = folder, loading, check_shape
+        self._folder = folder
+        self._loading = loading
+        self._check_shape = check_shape
         named = isinstance(model, str | os.PathLike)
         if not named:
             check_shape(*head_shape(model)[:2])
@@ -109,7 +111,8 @@ class ModelSource:
     def _load(self) -> "TransformerBridge":
         self._check_shape(*load_shape(self.name)[:2])
         bridge = load_model(self.name, **self._loading)
-        note, stamp = self._folder.read("models", self._note), file_stamp(self.name)
+        note = self._folder.read("models", self._note)
+        stamp = file_stamp(self.name)
         if note and stamp and note["stamp"] == stamp and "content" in note:
             self._settle(note["key"])
         else:

@@ -36,21 +36,23 @@ def open_run(
     """
     if not (to_path(folder) / "run.json").is_file():
         raise StorageError(f"{folder} is no run folder: it has no run.json.")
-    opened, fitted = Folder(folder), defaultdict[Any, dict[str, set[str]]](lambda: defaultdict(set))
+    opened = Folder(folder)
+    fitted = defaultdict[Any, dict[str, set[str]]](lambda: defaultdict(set))
     for path in sorted(opened.root.glob("fits/*.safetensors"), key=lambda p: p.stat().st_mtime_ns):
         if stored_format(path)[0] == "edit":  # another method's, whose class may not be defined
             continue
         _, details = read_edit_file(path)
-        own = Record.from_json(details)
-        made, fields = own.recipe, dataclasses.fields(Recipe)
+        record = Record.from_json(details)
+        made = record.recipe
+        fields = dataclasses.fields(Recipe)
         plain = (
             details["method"] == "site"
             and "method" not in made
             and not (made["sparsity"] or made["embedding_given"] or "shared_by" in made)
         )
-        if plain and own.identity and model in (None, own.identity.name):
+        if plain and record.identity and model in (None, record.identity.name):
             recipe = Recipe(**{field.name: made.get(field.name, field.default) for field in fields})
-            settings = (own.identity.name, recipe, own.template, made["seed"])
+            settings = (record.identity.name, recipe, record.template, made["seed"])
             fitted[settings][made["task"]].add(made["data"])
     if not fitted:
         raise StorageError(
@@ -68,7 +70,8 @@ def open_run(
 
 def _tasks(stored: dict[str, set[str]], sources: list[PathLike | Task]) -> list[Task]:
     given = {task.name: task for task in (load_tasks(sources) if sources else ())}
-    known, lacking = set(list_tasks()["name"]), []
+    known = set(list_tasks()["name"])
+    lacking = []
     for name in sorted(stored.keys() - given.keys()):
         if name in known and (task := load_task(name)).fingerprint in stored[name]:
             given[name] = task

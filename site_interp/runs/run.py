@@ -71,9 +71,13 @@ class Run:
             require_bridge(model)
         for name, value in (("limit", limit), ("demo_sets", demo_sets)):
             require_count(name, 1 if value is None else value)
-        self.seed, self.limit, self.demo_sets = int(seed), limit, demo_sets
-        self.recipe, self.shared_steps = recipe or Recipe(), shared_steps
-        self.baselines, self.template = baselines or Baselines(), to_template(template)
+        self.seed = int(seed)
+        self.limit = limit
+        self.demo_sets = demo_sets
+        self.recipe = recipe or Recipe()
+        self.shared_steps = shared_steps
+        self.baselines = baselines or Baselines()
+        self.template = to_template(template)
         opened = Folder(folder)
         placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
         loading = placing | {"dtype": dtype, "quantization": quantization}

@@ -34,7 +34,8 @@ class Baselines:
     def __post_init__(self) -> None:
         least = {"fv_layer": 0, "mtv_steps": 0, "mtv_masks": 2}
         for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
+            name = field.name
+            value = getattr(self, field.name)
             if (
                 name != "mtv_lr"
                 and value != field.default

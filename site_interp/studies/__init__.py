@@ -5,7 +5,7 @@ from site_interp.runs.opening import open_run
 from site_interp.runs.requests import Probe, Trial
 from site_interp.studies.ablation import ablations
 from site_interp.studies.alphas import alpha_distribution, shared_alpha
-from site_interp.studies.analysis import prepare
+from site_interp.studies.analysis import Analysis, prepare
 from site_interp.studies.comparisons import (
     across_models,
     hard_injection,
@@ -30,6 +30,7 @@ from site_interp.studies.sweeping import sweep
 from site_interp.studies.transfer import cross_task
 
 __all__ = [
+    "Analysis",
     "Failed",
     "Fit",
     "Probe",

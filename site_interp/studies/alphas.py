@@ -8,6 +8,7 @@ import pandas as pd
 from site_interp.data.task import Task
 from site_interp.edits.injection import Injection
 from site_interp.runs.run import Run
+from site_interp.studies.analysis import Analysis
 
 
 def alpha_distribution(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
@@ -28,3 +29,6 @@ def _by_head(injections: dict[str, Injection]) -> pd.DataFrame:
         for (layer, head), alpha in np.ndenumerate(injection.alpha.numpy())
     ]
     return pd.DataFrame(rows, columns=["task", "layer", "head", "alpha"])
+
+
+ALPHAS = Analysis("alpha_distribution", alpha_distribution, draw="alpha_distribution", place=2)

@@ -16,6 +16,8 @@ from site_interp.methods.builtin import beside_site, built_in_methods
 from site_interp.runs.requests import Trial, derived
 from site_interp.runs.run import Run
 from site_interp.settings.recipe import Recipe
+from site_interp.studies.alphas import shared_alpha
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.summaries import compare
 
 
@@ -61,8 +63,9 @@ def main_trials(run: Run, tasks: Sequence[Task], methods: Sequence[Any] = ()) ->
 
 
 def agnostic_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
-    own, shared = main_trials(run, tasks), run.shared(tasks)
-    return own + [Trial(t, shared[t.name], labels={"method": "task-agnostic"}) for t in tasks]
+    trials = main_trials(run, tasks)
+    shared = run.shared(tasks)
+    return trials + [Trial(t, shared[t.name], labels={"method": "task-agnostic"}) for t in tasks]
 
 
 def hard_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
@@ -108,3 +111,25 @@ def _baselines(run: Run, tasks: Sequence[Task]) -> list[Trial]:
 
 def _against_prompting(run: Run, trials: list[Trial]) -> pd.DataFrame:
     return labelled(run, compare(run.score(trials), f"{run.recipe.n_shots}-shot"))
+
+
+def _ask_main(
+    run: Run,
+    tasks: Sequence[Task],
+    methods: Sequence[Any] = (),
+    other_models: Sequence[pd.DataFrame] = (),
+) -> pd.DataFrame:
+    return pd.concat([main_results(run, tasks, methods), *other_models], ignore_index=True)
+
+
+def _ask_agnostic(run: Run, tasks: Sequence[Task]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    return task_agnostic(run, tasks), shared_alpha(run, tasks)
+
+
+MAIN = Analysis("main_results", _ask_main, draw="main_results", trials=main_trials, place=1)
+HARD = Analysis(
+    "hard_injection", hard_injection, draw="hard_injection", trials=hard_trials, place=3
+)
+AGNOSTIC = Analysis(
+    "task_agnostic", _ask_agnostic, draw="task_agnostic", trials=agnostic_trials, place=6
+)

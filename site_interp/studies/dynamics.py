@@ -8,6 +8,7 @@ from site_interp.data.task import Task
 from site_interp.methods.request import Failed
 from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.comparisons import labelled, prompted
 from site_interp.studies.summaries import with_intervals
 
@@ -21,16 +22,19 @@ def checkpoint_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
     fitted = run.injections(tasks)
     trials = []
     for task in tasks:
-        own = fitted[task.name]
-        if isinstance(own, Failed):
-            trials.append(Trial(task, own, labels=_labels(float("nan"), float("nan"))))
+        injection = fitted[task.name]
+        if isinstance(injection, Failed):
+            trials.append(Trial(task, injection, labels=_labels(float("nan"), float("nan"))))
         else:
-            losses = own.history.set_index("step")["validation_loss"]
+            losses = injection.history.set_index("step")["validation_loss"]
             trials += [
                 Trial(
-                    task, own.replace(alpha=alpha), exact=False, labels=_labels(step, losses[step])
+                    task,
+                    injection.replace(alpha=alpha),
+                    exact=False,
+                    labels=_labels(step, losses[step]),
                 )
-                for step, alpha in own.checkpoints.items()
+                for step, alpha in injection.checkpoints.items()
             ]
         trials.append(prompted(task, run.recipe.n_shots))
     return trials
@@ -38,3 +42,12 @@ def checkpoint_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
 
 def _labels(step: float, loss: float) -> dict[str, object]:
     return {"method": "SITE", "step": step, "validation_loss": loss}
+
+
+DYNAMICS = Analysis(
+    "training_dynamics",
+    training_dynamics,
+    draw="training_dynamics",
+    trials=checkpoint_trials,
+    place=7,
+)

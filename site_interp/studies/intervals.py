@@ -23,7 +23,8 @@ _Z = float(stats.norm.ppf(0.975))
 
 
 def mean_accuracy(tasks: Sequence[Verdicts]) -> Estimate:
-    hits, n = np.array([t.sum() for t in tasks]), np.array([len(t) for t in tasks])
+    hits = np.array([t.sum() for t in tasks])
+    n = np.array([len(t) for t in tasks])
     if len(tasks) == 1:
         return hits[0] / n[0], *_wilson(int(hits[0]), int(n[0]))
     extra = 2 / len(tasks)
@@ -36,7 +37,8 @@ def mean_gain(tasks: Sequence[Verdicts], baselines: Sequence[Verdicts]) -> Estim
     pairs = list(zip(tasks, baselines, strict=True))
     won = np.array([(mine & ~other).sum() for mine, other in pairs])
     lost = np.array([(other & ~mine).sum() for mine, other in pairs])
-    n, extra = np.array([len(t) for t in tasks]), 0.5 / len(tasks)
+    n = np.array([len(t) for t in tasks])
+    extra = 0.5 / len(tasks)
     total = n + 4 * extra
     gain = (won - lost) / total
     variance = ((won + lost + 2 * extra) / total - gain**2) / total
@@ -44,13 +46,15 @@ def mean_gain(tasks: Sequence[Verdicts], baselines: Sequence[Verdicts]) -> Estim
 
 
 def mean_of(values: Float[np.ndarray, " item"]) -> Estimate:
-    mean, n = float(values.mean()), len(values)
+    mean = float(values.mean())
+    n = len(values)
     half = stats.t.ppf(0.975, n - 1) * values.std(ddof=1) / np.sqrt(n) if n > 1 else np.nan
     return mean, mean - half, mean + half
 
 
 def _wald(value: float, adjusted: np.ndarray, variance: np.ndarray, least: int) -> Estimate:
-    centre, half = adjusted.mean(), _Z * np.sqrt(variance.sum()) / len(adjusted)
+    centre = adjusted.mean()
+    half = _Z * np.sqrt(variance.sum()) / len(adjusted)
     return value, max(least, min(value, centre - half)), min(1, max(value, centre + half))
 
 

@@ -46,7 +46,9 @@ def runtime(
     if not counts:
         raise OptionError("Give one or more counts.")
     compared = [to_method(method, run.baselines) for method in methods]
-    model, shots, most = run.model, run.recipe.n_shots, len(task.items("test", run.limit))
+    model = run.model
+    shots = run.recipe.n_shots
+    most = len(task.items("test", run.limit))
     device = input_device(model)
     answer = partial(evaluate, model, task, template=run.template, seed=run.seed, progress=False)
     answer = partial(answer, demo_sets=run.demo_sets, token_budget=run.token_budget)
@@ -56,7 +58,10 @@ def runtime(
         m.label: (m, 0) for m in compared
     }
     for name, (method, n_shots) in jobs.items():
-        injection, setup, peak, size = None, 0.0, 0, 0
+        injection = None
+        setup = 0.0
+        peak = 0
+        size = 0
         if method:
             fit = Fit(task, method=method, recipe=run.recipe, seed=run.seed, template=run.template)
             fitting = partial(fit_all, model, [fit], token_budget=run.token_budget, progress=False)
@@ -69,7 +74,8 @@ def runtime(
         found = {
             n: _timed(device, partial(answer, injection, n_shots=n_shots, limit=n)) for n in sizes
         }
-        rate, peak = found[most][1] / most, max(peak, *(own[2] for own in found.values()))
+        rate = found[most][1] / most
+        peak = max(peak, *(measured_run[2] for measured_run in found.values()))
         for count in sorted({most, *counts}):
             seconds = setup + (found[count][1] if count in found else rate * count)
             rows.append((name, count, seconds, count in found, setup, rate, peak, size))
@@ -83,7 +89,9 @@ def runtime(
 
 def _timed(device: torch.device, job: Callable[[], T]) -> tuple[T, float, int]:
     """The result, the seconds and the peak memory. On a CPU that is sampled 50 times a second."""
-    process, done, peak = psutil.Process(), threading.Event(), 0
+    process = psutil.Process()
+    done = threading.Event()
+    peak = 0
 
     def watch() -> None:
         nonlocal peak
@@ -92,7 +100,8 @@ def _timed(device: torch.device, job: Callable[[], T]) -> tuple[T, float, int]:
 
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    watcher, start = threading.Thread(target=watch), time.perf_counter()
+    watcher = threading.Thread(target=watch)
+    start = time.perf_counter()
     watcher.start()
     try:
         result = job()  # which ends by reading from the device, so that is in step

@@ -39,15 +39,15 @@ def compare(scores: pd.DataFrame, baseline: str, column: str = "gain") -> pd.Dat
     for level, task, kind, members in groups:
         bases = [trials[member, baseline] for member in members]
         for method in scores["method"].unique():
-            own = [trials[member, method] for member in members]
+            scored = [trials[member, method] for member in members]
             gain = (np.nan,) * 3
-            if method != baseline and _scored(own + bases):
-                gain = mean_gain([t.correct for t in own], [t.correct for t in bases])
+            if method != baseline and _scored(scored + bases):
+                gain = mean_gain([t.correct for t in scored], [t.correct for t in bases])
             rows.append(
-                {"level": level, "task": task, "kind": kind, "method": method, "tasks": len(own)}
-                | _estimates(own)
+                {"level": level, "task": task, "kind": kind, "method": method, "tasks": len(scored)}
+                | _estimates(scored)
                 | dict(zip((column, f"{column}_low", f"{column}_high"), gain, strict=True))
-                | {"error": own[0].error if own else "Every task failed."}
+                | {"error": scored[0].error if scored else "Every task failed."}
             )
     return pd.DataFrame(rows)
 

@@ -74,7 +74,8 @@ def sweep(
         ]
         with connected(ray, asked, options.get("device")) as cluster, sending_by_value(modules):
             work = [Unit(some, compared, trials) for some in units(cells, cluster.count)]
-            total, shown = sum(len(unit.steps) for unit in work), options.get("progress", True)
+            total = sum(len(unit.steps) for unit in work)
+            shown = options.get("progress", True)
             with progress_bar("Sweep", total, "step", show=shown) as bar:
                 dispatcher = Dispatcher(cluster, opened, options, bar.update)
                 dispatcher.complete(work)
@@ -88,19 +89,21 @@ def _collect(
     runs: dict[str, Run], cells: list[Cell], methods: Sequence[Any]
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The scores of the cells that are done, and the faults of their tasks."""
-    settings, frames, failures = defaultdict[Any, dict[str, Cell]](dict), [], {}
+    settings = defaultdict[Any, dict[str, Cell]](dict)
+    frames = []
+    failures = {}
     for cell in cells:
         run = runs[cell.model].replace(seed=cell.seed, template=cell.template)
         if run.store.source.known_key() and _is_done(run, cell.task, methods):
             settings[cell.model, cell.template, cell.seed][cell.task.name] = cell
-    for (model, template, seed), own in settings.items():
+    for (model, template, seed), by_task in settings.items():
         run = runs[model].replace(seed=seed, template=template)
-        frame = main_results(run, [cell.task for cell in own.values()], methods)
+        frame = main_results(run, [cell.task for cell in by_task.values()], methods)
         frame.insert(1, "template", _name(template))
         frame.insert(2, "seed", seed)
         frames.append(frame)
         for row in frame[(frame["level"] == "task") & (frame["n"] == 0)].itertuples():
-            failures[_label(own[row.task])] = row.error
+            failures[_label(by_task[row.task])] = row.error
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(), failures
 
 

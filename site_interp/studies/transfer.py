@@ -9,6 +9,7 @@ from site_interp.edits.injection import Injection
 from site_interp.methods.request import Failed
 from site_interp.runs.requests import Trial, derived
 from site_interp.runs.run import Run
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.summaries import with_intervals
 
 
@@ -18,8 +19,8 @@ def cross_task(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
     `relative` is the accuracy over the task's own, and NaN where that is zero.
     """
     scores = with_intervals(run.score(transfer_trials(run, tasks)))
-    own = scores[scores["task"] == scores["alpha_from"]].set_index("task")["accuracy"]
-    relative = scores["accuracy"] / scores["task"].map(own.where(own > 0))
+    diagonal = scores[scores["task"] == scores["alpha_from"]].set_index("task")["accuracy"]
+    relative = scores["accuracy"] / scores["task"].map(diagonal.where(diagonal > 0))
     scores.insert(len(scores.columns) - 1, "relative", relative)
     return scores
 
@@ -27,13 +28,16 @@ def cross_task(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
 def transfer_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
     fitted = run.injections(tasks)
 
-    def mixed(own: Injection | Failed, other: Injection | Failed) -> Injection | Failed:
-        if isinstance(own, Failed):
-            return own
-        return derived(other, lambda source: own.replace(alpha=source.alpha))
+    def mixed(target: Injection | Failed, other: Injection | Failed) -> Injection | Failed:
+        if isinstance(target, Failed):
+            return target
+        return derived(other, lambda source: target.replace(alpha=source.alpha))
 
     return [
         Trial(task, mixed(fitted[task.name], other), exact=False, labels={"alpha_from": name})
         for task in tasks
         for name, other in fitted.items()
     ]
+
+
+TRANSFER = Analysis("cross_task", cross_task, draw="cross_task", trials=transfer_trials, place=4)

@@ -10,6 +10,7 @@ from site_interp.viz.alphas import alpha_distribution
 from site_interp.viz.comparisons import hard_injection, main_results, task_agnostic
 from site_interp.viz.dynamics import training_dynamics
 from site_interp.viz.export import save
+from site_interp.viz.frames import draw, heatmap, table
 from site_interp.viz.heads.card import head_card
 from site_interp.viz.heads.controls import content_controls
 from site_interp.viz.heads.faithfulness import faithfulness
@@ -32,15 +33,18 @@ __all__ = [
     "compare_tasks",
     "content_controls",
     "cross_task",
+    "draw",
     "faithfulness",
     "hard_injection",
     "head_card",
+    "heatmap",
     "main_results",
     "runtime",
     "save",
     "sparse_heads",
     "stability",
     "sweep",
+    "table",
     "task_agnostic",
     "task_similarity",
     "training_dynamics",

@@ -5,11 +5,15 @@ import pandas as pd
 
 from site_interp.viz.comparisons import baseline_note, caption
 from site_interp.viz.section import Chart, Section
-from site_interp.viz.style import Panels, colour, error_bars
-from site_interp.viz.tables import Cell, Table, estimate, ranked
+from site_interp.viz.style import Panels, colours, error_bars
+from site_interp.viz.tables import Cell, Table, both_accuracies, estimate
 
 _HEADINGS = {"shots": "Shots N", "prompts": "Prompts M", "template": "Template"}
 _METHODS = ("0-shot", "few-shot", "SITE")
+_TEXT = """\
+SITE was fitted again with one setting changed at a time: the solved examples in each of the \
+embedding's prompts (shots, N), the number of those prompts (M), and their wording (the \
+template). A flat line or column means that the setting hardly matters."""
 
 
 def ablations(scores: pd.DataFrame) -> Section:
@@ -17,30 +21,32 @@ def ablations(scores: pd.DataFrame) -> Section:
     parts = dict(list(scores.groupby("ablation", sort=False)))
     charts = {"ablation_shots_by_task": _shots(parts["shots"])} if "shots" in parts else {}
     tables = {f"ablation_{name}": _table(part, _HEADINGS[name]) for name, part in parts.items()}
-    return Section("Ablations", charts, tables)
+    return Section("Ablations", charts, tables, _TEXT, "ablations")
 
 
 def _shots(scores: pd.DataFrame) -> Chart:
     rows = scores[(scores["level"] == "task") & (scores["method"] != "0-shot")]
-    names, shots = list(rows["task"].unique()), np.sort(rows["value"].unique())
+    names = list(rows["task"].unique())
+    shots = np.sort(rows["value"].unique())
     panels = Panels(names, "Shots N", "Accuracy (%)", height=230)
     for i, name in enumerate(names):
-        for method, label, dash in (("few-shot", "N-shot", "dash"), ("SITE", "SITE", "solid")):
-            own = rows[(rows["task"] == name) & (rows["method"] == method)].sort_values("value")
+        for method, dash in (("few-shot", "dash"), ("SITE", "solid")):
+            line = rows[(rows["task"] == name) & (rows["method"] == method)].sort_values("value")
             panels.add(
                 i,
-                label,
-                x=np.log1p(own["value"]),
-                y=100 * own["accuracy"],
-                error_y=error_bars(own),
-                line={"color": colour(method), "dash": dash},
+                method,
+                x=np.log1p(line["value"]),
+                y=100 * line["accuracy"],
+                error_y=error_bars(line),
+                line={"color": colours(_METHODS)[method], "dash": dash},
                 mode="lines+markers",
-                customdata=own[["value", "n"]],
-                hovertemplate="N = %{customdata[0]}: %{y:.1f}% of n = %{customdata[1]}",
+                customdata=line[["value", "n"]],
+                hovertemplate="Shots: %{customdata[0]}<br>Accuracy: %{y:.1f}%<br>"
+                "Test items: %{customdata[1]}",
             )
     panels.figure.update_xaxes(tickvals=np.log1p(shots), ticktext=shots)
     panels.figure.update_yaxes(range=[-3, 103])
-    text = "N-shot prompting, and SITE refitted on N-shot embeddings, with 95% intervals."
+    text = "Prompting with N examples, and SITE refitted on N-shot embeddings, with 95% intervals."
     return Chart(panels.finish(), f"{text} {baseline_note(scores)}", rows)
 
 
@@ -53,9 +59,11 @@ def _table(scores: pd.DataFrame, heading: str) -> Table:
             site = rows.loc["SITE"]
             labels = [Cell(f"{kind} ({site['tasks']})"), Cell(str(value)), Cell(str(site["n"]))]
             block.append(
-                [*labels, *ranked([rows.loc[m] for m in _METHODS]), estimate(site, "gain")]
+                [*labels, *both_accuracies([rows.loc[m] for m in _METHODS]), estimate(site, "gain")]
             )
         blocks.append(block)
-    start = f"Mean accuracy (%) of {scores['model'].iloc[0]}, with SITE refitted in each row."
+    start = (
+        f"Mean accuracy / exact accuracy (%) of {scores['model'].iloc[0]}, refitted in each row."
+    )
     header = ["Tasks", heading, "n", *_METHODS, "SITE - few-shot"]
     return Table(caption(start, scores), header, blocks, scores)

@@ -10,12 +10,18 @@ from site_interp.viz.style import BLUE, GREY, SCALE, Panels
 from site_interp.viz.tables import Cell, Table
 
 _TITLE = "Which heads were chosen"
+_TEXT = """\
+These are the fitted gates. In the maps, a bright head is replaced by its task's mean, and a \
+dark one is left alone. The curves sort the same values: the steeper the drop, the nearer the \
+gates are to 0 and 1.
+
+A high α does not prove that a head matters. A gate that changes little can drift either way."""
 
 
 def alpha_distribution(alphas: pd.DataFrame) -> Section:
     """From `studies.alpha_distribution`."""
     if alphas.empty:
-        return Section(_TITLE)
+        return Section(_TITLE, text=_TEXT, name="alpha_distribution")
     named = alphas.assign(name=list(map(head_name, alphas["layer"], alphas["head"])))
     wide = named.pivot(index="task", columns="name", values="alpha")
     wide = wide.loc[named["task"].unique(), named["name"].unique()]
@@ -28,6 +34,8 @@ def alpha_distribution(alphas: pd.DataFrame) -> Section:
             "alpha_sorted": Chart(_curves(ordered), curves, ordered.reset_index()),
         },
         {"alpha_summary": _summary(wide)},
+        _TEXT,
+        "alpha_distribution",
     )
 
 
@@ -37,11 +45,12 @@ def alpha_maps(alphas: pd.DataFrame, column: str = "alpha", title: str = "α") -
     panels = Panels(names, "Layer", "Head", height=150 if len(names) > 9 else 190)
     for i, name in enumerate(names):
         grid = alphas[alphas["task"] == name].pivot(index="head", columns="layer", values=column)
-        hover = "L%{x}H%{y}: %{z:.3f}<extra></extra>"
+        hover = "Head: L%{x}H%{y}<br>" + title + ": %{z:.3f}<extra></extra>"
         heatmap = go.Heatmap(z=grid.to_numpy(), coloraxis="coloraxis", hovertemplate=hover)
         panels.figure.add_trace(heatmap, **panels.place(i))
     if len(names) == 1:
-        panels.width, panels.height = 760, 340
+        panels.width = 760
+        panels.height = 340
     bar = {"title": title, "thickness": 14, "lenmode": "pixels", "len": 200}
     bar |= {"y": 1, "yanchor": "top"}
     return panels.finish(coloraxis={"colorscale": SCALE, "cmin": 0, "cmax": 1, "colorbar": bar})
@@ -52,9 +61,9 @@ def _curves(ordered: pd.DataFrame) -> go.Figure:
     ranks = list(ordered.columns)
     for i, (_, values) in enumerate(ordered.iterrows()):
         start = {"color": GREY, "dash": "dash", "width": 1}
-        panels.figure.add_scatter(x=[1, ranks[-1]], y=[0.5, 0.5], line=start, **panels.place(i))
-        panels.figure.add_scatter(x=ranks, y=values, line_color=BLUE, **panels.place(i))
-    panels.figure.update_traces(mode="lines", name="α")
+        panels.add(i, "Start", x=[1, ranks[-1]], y=[0.5, 0.5], line=start)
+        panels.add(i, "α", x=ranks, y=values, line_color=BLUE)
+    panels.figure.update_traces(mode="lines")
     panels.figure.update_yaxes(range=[-0.04, 1.04], dtick=0.5)
     return panels.finish(showlegend=False)
 

@@ -6,6 +6,13 @@ from site_interp.viz.comparisons import baseline_note
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.style import BLUE, ORANGE, PINK, Panels, error_bars
 
+_TEXT = """\
+α was saved at several steps of each fit, and each of those was tested. The solid line is SITE's \
+accuracy, and the dashed one that of prompting with examples. At step 0 every α is 0.5.
+
+The dotted line is the validation loss, where lower is better. The step with the lowest is the \
+one that SITE keeps; test accuracy plays no part in that choice."""
+
 
 def training_dynamics(scores: pd.DataFrame) -> Section:
     """From `studies.training_dynamics`."""
@@ -20,8 +27,9 @@ def training_dynamics(scores: pd.DataFrame) -> Section:
     )
     figure = panels.figure
     for i, name in enumerate(names):
-        own = scores[scores["task"] == name]
-        fit, baseline = own[own["method"] == "SITE"], own[own["method"] != "SITE"].iloc[0]
+        rows = scores[scores["task"] == name]
+        fit = rows[rows["method"] == "SITE"]
+        baseline = rows[rows["method"] != "SITE"].iloc[0]
         lines = {
             "SITE accuracy": {
                 "y": 100 * fit["accuracy"],
@@ -40,10 +48,13 @@ def training_dynamics(scores: pd.DataFrame) -> Section:
         }
         for label, line in lines.items():
             legend = {"name": label, "legendgroup": label, "showlegend": i == 0}
-            figure.add_scatter(x=fit["step"], mode="lines", **legend, **line, **panels.place(i))
+            value = "Loss: %{y:.3f}" if "secondary_y" in line else "Accuracy: %{y:.1f}%"
+            shown = {"mode": "lines", "hovertemplate": "Step: %{x}<br>" + value}
+            figure.add_scatter(x=fit["step"], **shown, **legend, **line, **panels.place(i))
     figure.update_yaxes(range=[-3, 103], dtick=50, secondary_y=False)
     figure.update_yaxes(
         rangemode="tozero", tickmode="auto", nticks=4, tickfont_color=PINK, secondary_y=True
     )
     caption = f"Each checkpoint of each fit, with 95% intervals. {baseline_note(scores)}"
-    return Section("During the fit", {"training_dynamics": Chart(panels.finish(), caption, scores)})
+    charts = {"training_dynamics": Chart(panels.finish(), caption, scores)}
+    return Section("During the fit", charts, text=_TEXT, name="training_dynamics")

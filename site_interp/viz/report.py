@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 from site_interp.data.task import Task
 from site_interp.files import PathLike, write_atomically
 from site_interp.viz.section import Chart, Section
+from site_interp.viz.style import PLOTLY_CONFIG
 
 
 def write_report(
@@ -24,8 +25,8 @@ def write_report(
     """Write a page that opens offline. It quotes the first test example of each task."""
 
     def plot(chart: Chart) -> Markup:
-        options = {"displaylogo": False}
-        return Markup(chart.figure.to_html(full_html=False, include_plotlyjs=False, config=options))
+        options = {"full_html": False, "include_plotlyjs": False, "config": PLOTLY_CONFIG}
+        return Markup(chart.figure.to_html(**options))
 
     source = (resources.files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)

@@ -11,6 +11,8 @@ from site_interp.viz.tables import Table
 
 @dataclass(frozen=True)
 class Chart:
+    """A plotly figure, with its caption and its data."""
+
     figure: go.Figure
     caption: str
     data: pd.DataFrame
@@ -27,9 +29,18 @@ class Section:
     title: str
     charts: dict[str, Chart] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
+    text: str = ""
+    """What was done, and how to read the charts. A blank line starts a paragraph."""
+    name: str = ""
+    """Of its folder. By default that of its first chart or table."""
+
+    def distinct_tables(self) -> dict[str, Table]:
+        """Without those that show only a part of another."""
+        return {name: table for name, table in self.tables.items() if not table.repeats}
 
     def _ipython_display_(self) -> None:
-        _display(*self.charts.values(), *self.tables.values())
+        _display(caption=self.text)
+        _display(*self.charts.values(), *self.distinct_tables().values())
 
 
 def _display(*items: object, caption: str = "") -> None:

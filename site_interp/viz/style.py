@@ -1,48 +1,38 @@
 """The one look of all figures: Okabe-Ito colours and viridis, both safe for colour blindness."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 from plotly.subplots import make_subplots
 
 from site_interp.viz.escaping import for_plotly
 
-BLUE, ORANGE, GREEN, PINK, SKY, GREY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#8C8C8C",
-)
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+SKY = "#56B4E9"
+GREY = "#8C8C8C"
 RED = "#D55E00"
 SCALE = "Viridis"
-_METHODS = {
-    "0-shot": GREY,
-    "SITE": BLUE,
-    "soft": BLUE,
-    "hard": SKY,
-    "complement": PINK,
-    "task-agnostic": GREEN,
-    "FV": PINK,
-    "MTV": GREEN,
-    "dense": BLUE,
-    "top dense α": SKY,
-    "short list": GREEN,
-    "own": BLUE,
-    "zero": SKY,
-    "zero-shot mean": GREEN,
-    "other task": PINK,
-    "shuffled labels": RED,
-}
+PLOTLY_CONFIG = {"displaylogo": False, "showSendToCloud": False}
+_UPLOAD_BUTTONS = ["sendChartToCloud", "sendDataToCloud"]
+_COLOURS = {"0-shot": GREY, "SITE": BLUE}
+_SPARE = [SKY, GREEN, PINK, RED, "#F0E442", "#222222"]
 
 
-def colour(method: str) -> str:
-    """A method has one colour everywhere. Any few-shot baseline is orange."""
-    return _METHODS.get(method, ORANGE)
+def colours(methods: Iterable[str]) -> dict[str, str]:
+    """0-shot is grey, few-shot orange and SITE blue. The others take what is left, in order."""
+    spare = itertools.cycle(_SPARE)
+    return {
+        method: _COLOURS.get(method) or (ORANGE if method.endswith("-shot") else next(spare))
+        for method in dict.fromkeys(methods)
+    }
 
 
 def styled(figure: go.Figure, width: int, height: int, **layout: Any) -> go.Figure:
@@ -53,6 +43,7 @@ def styled(figure: go.Figure, width: int, height: int, **layout: Any) -> go.Figu
             "size": 13,
             "color": "#222",
         },
+        modebar_remove=_UPLOAD_BUTTONS,  # also where the figure is shown without PLOTLY_CONFIG
         width=width,
         height=height,
         margin={"l": 70, "r": 20, "t": 40, "b": 55},
@@ -67,10 +58,11 @@ class Panels:
     def __init__(
         self, names: Sequence[str], x_title: str, y_title: str, *, height: int = 150, **spec: Any
     ) -> None:
-        self.columns = min(len(names), 3 if len(names) <= 9 else 4 if len(names) <= 16 else 6)
+        self.columns = min(len(names), 3 if len(names) <= 12 else 4 if len(names) <= 16 else 6)
         self.rows = -(-len(names) // self.columns)
         wide = {4: 250, 6: 205}.get(self.columns, 310)
-        self.width, self.height = wide * self.columns + 130, height * self.rows + 130
+        self.width = wide * self.columns + 130
+        self.height = height * self.rows + 130
         self.figure = make_subplots(
             self.rows,
             self.columns,
@@ -82,6 +74,7 @@ class Panels:
             y_title=y_title,
         )
         self.figure.update_annotations(font_size=13)
+        self._hover = f"{x_title}: %{{x}}<br>{y_title}: %{{y:.4~g}}"
 
     def place(self, index: int) -> dict[str, int]:
         return {"row": index // self.columns + 1, "col": index % self.columns + 1}
@@ -89,7 +82,8 @@ class Panels:
     def add(self, index: int, name: str, **trace: Any) -> None:
         """A trace, by default a scatter, whose one entry in the legend stands for all panels."""
         legend = {"name": for_plotly(name), "legendgroup": name, "showlegend": index == 0}
-        self.figure.add_trace({"type": "scatter", **legend, **trace}, **self.place(index))
+        usual = {"type": "scatter", "hovertemplate": self._hover}
+        self.figure.add_trace(usual | legend | trace, **self.place(index))
 
     def finish(self, **layout: Any) -> go.Figure:
         self.figure.update_xaxes(tickfont_size=11).update_yaxes(tickfont_size=11)
@@ -104,46 +98,39 @@ def count_axis(figure: go.Figure, most: int) -> None:
     figure.update_xaxes(tickvals=np.log1p(ticks), ticktext=ticks, range=span, tickangle=0)
 
 
-def error_bars(rows: pd.DataFrame) -> dict[str, Any]:
-    """The 95% interval of each row's accuracy, in percent."""
+def error_bars(rows: pd.DataFrame, metric: str = "accuracy") -> dict[str, Any]:
+    """The 95% interval of each row's accuracy, or exact_accuracy, in percent."""
+    low, high = (rows[metric.removesuffix("accuracy") + end] for end in ("low", "high"))
     return {
-        "array": 100 * (rows["high"] - rows["accuracy"]),
-        "arrayminus": 100 * (rows["accuracy"] - rows["low"]),
+        "array": 100 * (high - rows[metric]),
+        "arrayminus": 100 * (rows[metric] - low),
         "thickness": 1,
         "width": 3,
     }
 
 
-def method_bars(rows: pd.DataFrame, labels: pd.Series, x_title: str = "") -> go.Figure:
-    """Accuracy as a group of bars for each label, one bar a method, with its value above."""
-    figure = go.Figure()
-    groups, methods = list(labels.unique()), list(rows["method"].unique())
-    width = 0.8 / len(methods)
-    for i, method in enumerate(methods):
-        own = rows[rows["method"] == method]
-        x = labels[own.index].map(groups.index) + (i - (len(methods) - 1) / 2) * width
-        y = 100 * own["accuracy"]
-        figure.add_bar(
-            x=x,
-            y=y,
-            width=width,
-            name=method,
-            marker_color=colour(method),
-            error_y=error_bars(own),
-            customdata=own["n"],
-            hovertemplate="%{y:.1f}% of n = %{customdata}",
-        )
-        figure.add_scatter(
-            x=x,
-            y=100 * own["high"].fillna(0),
-            text=["failed" if pd.isna(value) else f"{value:.1f}" for value in y],
-            mode="text",
-            textposition="top center",
-            showlegend=False,
-            hoverinfo="skip",
-        )
-    ticks = {"tickvals": list(range(len(groups))), "ticktext": [for_plotly(g) for g in groups]}
-    figure.update_xaxes(title=x_title, range=[-0.5, len(groups) - 0.5], **ticks)
-    figure.update_yaxes(title="Accuracy (%)", range=[0, 108], showgrid=True)
-    wide = max(520, 120 + len(groups) * max(190, 48 * len(methods)))
-    return styled(figure, wide, 400, barmode="overlay")
+def write_values(figure: go.Figure, pattern: str) -> None:
+    """Write each cell's value on a heatmap, in black or white, whichever stands out more."""
+    heatmap = figure.data[0]
+    values = np.asarray(heatmap.z, dtype=float)
+    rows, columns = np.isfinite(values).nonzero()
+    if not len(rows):
+        return
+    shown = values[rows, columns]
+    low = shown.min() if heatmap.zmin is None else heatmap.zmin
+    high = shown.max() if heatmap.zmax is None else heatmap.zmax
+    shares = np.interp(shown, [low, high], [0, 1]) if high > low else np.full(len(shown), 0.5)
+    scale = [list(stop) for stop in heatmap.colorscale]
+    behind = np.array(sample_colorscale(scale, list(shares), colortype="tuple"))
+    luminance = behind**2.2 @ [0.2126, 0.7152, 0.0722]
+    figure.add_scatter(
+        x=np.asarray(heatmap.x)[columns],
+        y=np.asarray(heatmap.y)[rows],
+        text=[pattern.format(value) for value in shown],
+        textfont={"color": np.where(luminance > 0.18, "black", "white"), "size": 12},
+        mode="text",
+        hoverinfo="skip",
+        showlegend=False,
+    )
+    figure.update_xaxes(range=[-0.5, values.shape[1] - 0.5])
+    figure.update_yaxes(range=[len(values) - 0.5, -0.5], autorange=False)

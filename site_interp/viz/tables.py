@@ -1,13 +1,13 @@
 """A table, written as CSV, Markdown or booktabs LaTeX."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from site_interp.viz.escaping import for_latex, for_markdown, to_csv
 
-_PAGE = 40  # rows past which LaTeX must be able to break the table across pages
+_PAGE = 40  # lines past which LaTeX must be able to break the table across pages
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,20 @@ class Cell:
     """Set smaller, after the text: an interval, say."""
     rank: int = 0
     """1 for the best of its row, 2 for the second best."""
+    beside: "Cell | None" = None
+    """A second value, shown after a slash."""
+
+    def parts(self) -> list["Cell"]:
+        return [self, self.beside] if self.beside else [self]
+
+    def notes(self) -> str:
+        return " / ".join(part.note for part in self.parts() if part.note)
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text, which can be written as Markdown and LaTeX, and their data."""
+
     caption: str
     header: Sequence[str]
     blocks: Sequence[Sequence[Sequence[Cell]]]
@@ -29,6 +39,8 @@ class Table:
     """The numbers behind it."""
     text_columns: int = 1
     """How many columns, from the left, hold text and not numbers."""
+    repeats: bool = False
+    """Whether another table of its section shows all that it does."""
 
     def to_csv(self) -> str:
         return to_csv(self.data)
@@ -38,8 +50,10 @@ class Table:
 
     def to_markdown(self) -> str:
         def written(cell: Cell) -> str:
-            text = ("{}", "**{}**", "<ins>{}</ins>")[cell.rank].format(for_markdown(cell.text))
-            return f"{text} <sub>{for_markdown(cell.note)}</sub>" if cell.note else text
+            marks = ("{}", "**{}**", "<ins>{}</ins>")
+            text = " / ".join(marks[p.rank].format(for_markdown(p.text)) for p in cell.parts())
+            gap = "<br>" if cell.beside else " "
+            return f"{text}{gap}<sub>{for_markdown(cell.notes())}</sub>" if cell.note else text
 
         rule = [":--" if i < self.text_columns else "--:" for i in range(len(self.header))]
         rows = [list(map(written, row)) for block in self.blocks for row in block]
@@ -50,8 +64,13 @@ class Table:
         """A fragment to `\\input`, with the packages booktabs and longtable."""
 
         def written(cell: Cell) -> str:
-            text = ("", r"\textbf", r"\underline")[cell.rank] + f"{{{for_latex(cell.text)}}}"
-            return rf"{text}~{{\tiny {for_latex(cell.note)}}}" if cell.note else text
+            marks = ("", r"\textbf", r"\underline")
+            text = " / ".join(f"{marks[p.rank]}{{{for_latex(p.text)}}}" for p in cell.parts())
+            notes = [rf"{{\tiny {for_latex(part.note)}}}" for part in cell.parts() if part.note]
+            if cell.beside and notes:
+                lines = text + r"\\" + r"\\[-2pt]".join(notes)
+                return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{lines}\end{{tabular}}"
+            return "~".join([text, *notes])
 
         def line(row: Sequence[Cell]) -> str:
             return " & ".join(map(written, row)) + r" \\"
@@ -61,7 +80,8 @@ class Table:
         head = [r"\toprule", line([Cell(text) for text in self.header]), r"\midrule"]
         body = "\n\\midrule\n".join("\n".join(map(line, block)) for block in self.blocks if block)
         small = r"\scriptsize\setlength{\tabcolsep}{3pt}"
-        if sum(map(len, self.blocks)) > _PAGE:
+        heights = (3 if any(c.beside for c in row) else 1 for rows in self.blocks for row in rows)
+        if sum(heights) > _PAGE:
             start = [r"\begingroup" + small, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
             head = [*head, r"\endfirsthead", *head, r"\endhead"]
             end = [r"\end{longtable}", r"\endgroup"]
@@ -92,8 +112,17 @@ def ranked(rows: Sequence[pd.Series], column: str = "accuracy") -> list[Cell]:
     return [estimate(row, column, rank) for row, rank in zip(rows, ranks, strict=True)]
 
 
+def both_accuracies(rows: Sequence[pd.Series]) -> list[Cell]:
+    """Accuracy, with exact accuracy beside it. Each is ranked among its own kind."""
+    pairs = zip(ranked(rows), ranked(rows, "exact_accuracy"), strict=True)
+    return [replace(cell, beside=exact) if exact.note else cell for cell, exact in pairs]
+
+
 def places(fractions: Iterable[float]) -> list[int]:
+    """1 for the best, 2 for the second best, and 0 for the others and wherever all tie."""
     shown = pd.Series([float(f"{100 * value:.1f}") for value in fractions])
+    if shown.nunique() == 1 and shown.count() > 1:
+        return [0] * len(shown)
     return [int(place) if place <= 2 else 0 for place in shown.rank(method="min", ascending=False)]
 
 

@@ -10,8 +10,16 @@ from scipy.cluster import hierarchy
 from site_interp.errors import OptionError
 from site_interp.viz.escaping import for_plotly
 from site_interp.viz.section import Chart, Section
-from site_interp.viz.style import SCALE, styled
+from site_interp.viz.style import SCALE, styled, write_values
 from site_interp.viz.tables import Cell, Table, estimate, ranked
+
+_TEXT = """\
+Each task kept its own embedding, and was given the α of every task in turn. A row is the task \
+that was tested, a column the task whose α it got, and the diagonal is SITE itself.
+
+A bright row is a task that works with almost any heads. A bright column is an α that serves \
+many tasks. A bright block is a group of tasks that use the same heads. The second map divides \
+each row by its diagonal. Both show accuracy, and not exact accuracy."""
 
 
 def cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] = "kind") -> Section:
@@ -44,7 +52,7 @@ def cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] = "kin
         "cross_task_top": _extremes(scores, list(kinds.index), best=True),
         "cross_task_bottom": _extremes(scores, list(kinds.index), best=False),
     }
-    return Section("Transfer between tasks", charts, tables)
+    return Section("Transfer between tasks", charts, tables, _TEXT, "cross_task")
 
 
 def _matrix(scores: pd.DataFrame, column: str, names: list[str]) -> pd.DataFrame:
@@ -62,17 +70,20 @@ def _clustered(relative: pd.DataFrame) -> list[str]:
 
 def _heatmap(scores: pd.DataFrame, column: str, names: list[str], title: str) -> go.Figure:
     details = [100 * _matrix(scores, c, names) for c in ("accuracy", "low", "high")]
+    share = "Share of its accuracy with its own α: %{z:.0f}%<br>" * (column == "relative")
     heatmap = go.Heatmap(
         z=100 * _matrix(scores, column, names).to_numpy(),
         zmin=0,
         zmax=100,
         colorscale=SCALE,
-        texttemplate="%{z:.0f}" if len(names) <= 15 else None,
         customdata=np.dstack([*details, _matrix(scores, "n", names)]),
-        hovertemplate="%{y}, with the α of %{x}<br>%{customdata[0]:.1f}% "
-        "[%{customdata[1]:.1f}, %{customdata[2]:.1f}], n = %{customdata[3]}<extra></extra>",
+        hovertemplate="Task: %{y}<br>α from: %{x}<br>" + share + "Accuracy: %{customdata[0]:.1f}%"
+        "<br>95% interval: %{customdata[1]:.1f} to %{customdata[2]:.1f}"
+        "<br>Test items: %{customdata[3]}<extra></extra>",
     )
     figure = task_grid(heatmap, names, title)
+    if len(names) <= 15:
+        write_values(figure, "{:.0f}")
     return figure.update_layout(xaxis_title="α from", yaxis_title="Task evaluated")
 
 
@@ -83,7 +94,8 @@ def task_grid(heatmap: go.Heatmap, names: list[str], title: str) -> go.Figure:
     figure = go.Figure(heatmap.update(x=labels, y=labels, colorbar=bar))
     axis = {"type": "category", "dtick": 1, "tickfont_size": 12, "ticks": "", "showline": False}
     figure.update_xaxes(tickangle=-90, **axis).update_yaxes(autorange="reversed", **axis)
-    side, room = max(16 * len(names), 420), min(60 + 6 * max(map(len, names)), 400)
+    side = max(16 * len(names), 420)
+    room = min(60 + 6 * max(map(len, names)), 400)
     margin = {"l": room, "b": room, "t": 40, "r": 110}
     return styled(figure, side + room + 110, side + room + 40, margin=margin, plot_bgcolor="#CCC")
 
@@ -99,6 +111,19 @@ def _mark_kinds(figure: go.Figure, kinds: pd.Series) -> None:
         start += count
 
 
+def _decided(ordered: pd.DataFrame, count: int, best: bool) -> pd.DataFrame:
+    """One task's first rows. A tie that reaches both lists is not `listed` in both.
+
+    It stays among the best if nothing beats it, or else among the worst if it beats nothing.
+    """
+    values = ordered["accuracy"].dropna()
+    first = ordered.head(count)
+    other_end = values.nsmallest(count) if best else values.nlargest(count)
+    torn = set(values[values.duplicated()]) & set(other_end)
+    torn -= {values.max()} if best else {values.min()} - {values.max()}
+    return first.assign(listed=~first["accuracy"].isin(torn))
+
+
 def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
     """Ties go to the task's own α among the best, and then by name."""
     count = min(3, len(names))
@@ -106,20 +131,22 @@ def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
     ordered = foreign.sort_values(
         ["accuracy", "foreign", "alpha_from"], ascending=[not best, best, True]
     )
-    chosen = [ordered[ordered["task"] == name].head(count) for name in names]
+    chosen = [_decided(ordered[ordered["task"] == name], count, best) for name in names]
     blocks = []
     for name, top in zip(names, chosen, strict=True):
-        rows = [row for _, row in top.iterrows()]
+        rows = [row for _, row in top[top["listed"]].iterrows()]
         cells = ranked(rows) if best else map(estimate, rows)
         blocks.append(
             [
                 [Cell("" if i else name), Cell(row["alpha_from"]), Cell(str(row["n"])), cell]
                 for i, (row, cell) in enumerate(zip(rows, cells, strict=True))
             ]
+            or [[Cell(name), Cell("none: all tie"), Cell(""), Cell("")]]
         )
     marks = " Bold: best; underlined: second best." if best else ""
     return Table(
-        f"For each task, the {count} tasks whose α serves it {'best' if best else 'worst'}. "
+        f"For each task, up to {count} tasks whose α serves it {'best' if best else 'worst'}. "
+        "A tie that would be among both the best and the worst is listed once at most. "
         f"Brackets: 95% interval over the n test items.{marks}",
         ["Task", "α from", "n", "Accuracy (%)"],
         blocks,

@@ -122,16 +122,18 @@ def test_heads_prints_the_known_heads(tmp_path, capsys):
     assert "no set on the path keeps 98%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_demo_ends_in_a_report(quick, capsys):
     assert main(["demo", *quick, "--limit=2", "--shared-steps=2", "--formats", "html"]) == 0
     printed = capsys.readouterr().out
-    assert re.search("0-shot +2-shot +soft +hard +complement", printed)
+    assert re.search("0-shot +2-shot +SITE +hard +complement", printed)
     assert "not the paper's" in printed
     written = {path.name for path in Path("site-interp-demo").iterdir()}
     assert {"report.html", "alpha.html", "cross_task.html"} <= written
 
 
 @pytest.mark.parametrize("tasks", [["long.json"], ["long.json", "demo-past"]])
+@pytest.mark.slow
 def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
     Path("long.json").write_text(json.dumps([["1" * 300, "a"]] * 20))
     options = [
@@ -147,6 +149,7 @@ def test_a_study_reports_failed_tasks_in_its_exit_status(quick, tasks, capsys):
     assert "| failed |" in Path("results/main_results.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_alone(quick, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)

@@ -55,6 +55,7 @@ def test_answers_as_csv_and_json_lines(model, model_folder, capsys, monkeypatch)
     assert all(row["answer"] in (own, "'" + own) for row, own in zip(rows, answers, strict=True))
 
 
+@pytest.mark.slow
 def test_an_answer_comes_before_the_next_input_and_stdin_is_never_overwritten(model):
     command = [sys.executable, "-m", "site_interp", "generate", model, "--format=jsonl"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:

@@ -40,6 +40,7 @@ def elsewhere(tmp_path, monkeypatch):
     ],
     ids=ascii,
 )
+@pytest.mark.slow
 def test_it_is_refused_before_the_weights_load(args, cause, model_folder, monkeypatch, capsys):
     Path("lines.json").write_text(json.dumps([[str(i), "a\nb"] for i in range(40)]))
     Path("long.json").write_text(json.dumps([[f"{i} " + "word " * 19_000, "a"] for i in range(40)]))
@@ -96,6 +97,7 @@ def test_an_argument_of_the_wrong_kind_is_named(kind, model, task):
     assert si.load_tasks(task) == [task] and not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_study_removes_the_first_ones_figures_and_nothing_else(model_folder):
     args = ["study", f"--model={model_folder}", *RECIPE, "--limit=1", "--shared-steps=1"]
     args += ["--tasks", "demo-past", "--no-progress", "--formats"]

@@ -221,7 +221,7 @@ def test_edits_and_chains_are_saved_whole(model, task, tmp_path):
         saved.save(tmp_path / "edit.safetensors")
         loaded = kind.load(tmp_path / "edit.safetensors")
         assert repr(loaded) == repr(saved) and loaded.template == saved.template
-        close(*nll(model, task, loaded, saved), 0)
+        close(*nll(model, task, loaded, saved))
     with pytest.raises(si.StorageError, match="not a ScaleMLPs"):
         si.ScaleMLPs.load(tmp_path / "edit.safetensors")
 

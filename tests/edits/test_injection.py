@@ -72,6 +72,7 @@ def test_a_file_of_format_1_opens_whole():
     assert stored.history["validation_loss"].count() == 3
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_same_logits(fitted, model_folder, tmp_path):
     fitted.save(tmp_path / "a.safetensors")
     script = """if True:

@@ -179,6 +179,7 @@ def test_the_model_is_left_untouched(model, reference, fault):
     assert state() == before and answers(reference, PROMPTS) == text
 
 
+@pytest.mark.slow
 def test_a_saved_injection_is_served_without_transformer_lens(model_folder, task, tmp_path):
     model = si.load_model(model_folder, device="cpu")
     fitted = si.fit(model, task, **tiny.QUICK)

@@ -98,6 +98,7 @@ def test_bad_options_are_named(model, task, options):
         si.evaluate(model, task, **options)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_200_evaluations(model, task):
     injection = tiny.random_injection(model)
 

@@ -14,6 +14,7 @@ ERRORS = [
     OSError(12, "Cannot allocate memory"),
     MemoryError(),
 ]
+pytestmark = pytest.mark.slow
 
 
 def cramped(most, error=ERRORS[0], after=0):

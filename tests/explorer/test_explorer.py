@@ -11,6 +11,7 @@ from tests import planted, tiny
 
 NOTEBOOK = Path(__file__).parents[2] / "analyses" / "head_roles.ipynb"
 NASTY = "<script>a&b</script>"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

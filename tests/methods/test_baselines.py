@@ -112,6 +112,7 @@ def test_rows_of_one_batch_may_have_different_methods(model, reference, task):
             assert row.tolist() == model.original_model.generate(tokens, **settings)[0].tolist()
 
 
+@pytest.mark.slow
 def test_they_are_columns_of_the_main_results_and_the_table_names_cheaper_settings(tmp_path):
     cheap = si.Baselines(fv_prompts=2, fv_effect_prompts=1, mtv_steps=40)
     model, task = planted.pair().model, planted.tasks()[0]

@@ -21,6 +21,7 @@ BASELINES = {
     "fv": {"fv_prompts": 2, "fv_effect_prompts": 1},
     "mtv": {"mtv_steps": 2, "n_prompts": 2},
 }
+pytestmark = pytest.mark.slow
 
 
 def plain(folder, **options):

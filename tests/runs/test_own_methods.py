@@ -145,6 +145,7 @@ def flags(model_folder, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_method_from_a_file(file, model_folder, tmp_path, capsys):
     saved = tmp_path / "dim.safetensors"
     args = [

@@ -141,6 +141,7 @@ WORKER = """if True:
     si.studies.prepare(run, si.load_tasks("builtin"))"""
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder_and_one_is_killed(tmp_path, model_folder, monkeypatch):
     folder, pipes = tmp_path / "run", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-c", WORKER, folder, model_folder]

@@ -32,6 +32,7 @@ from tests import tiny
 TASKS = ["demo-plural", "demo-past"]
 OPTIONS = {"recipe": si.Recipe(**tiny.QUICK), "limit": 3, "progress": False, "device": "cpu"}
 AXES = {"templates": [1, 2], "seeds": [0, 1]}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_each_cell_is_the_run_of_its_own_settings(whole, models, tmp_path):
 
 def test_the_table_averages_over_seeds(whole):
     scores = whole[1].assign(accuracy=lambda own: 0.2 + 0.4 * own["seed"])
-    assert "| 2 | 2 | 2 | 40.0 <sub>" in si.viz.sweep(scores).tables["sweep"].to_markdown()
+    assert "| 2 | 2 | 2 | 40.0 / 0.0<br><sub>" in si.viz.sweep(scores).tables["sweep"].to_markdown()
     means = si.viz.sweep(scores).charts["sweep_means"].data
     assert means[["low", "high"]].round(3).drop_duplicates().to_numpy().tolist() == [[0.2, 0.6]]
 

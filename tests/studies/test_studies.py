@@ -89,6 +89,7 @@ def test_cross_task_is_the_transfer_matrix(run, letters):
         assert row.relative == pytest.approx(cell / own if own else np.nan, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_each_method_and_checkpoint_is_the_evaluation_that_it_names(run, letters):
     scores = pd.concat(
         [si.studies.hard_injection(run, letters), si.studies.task_agnostic(run, letters)]

@@ -56,6 +56,7 @@ def study(tmp_path_factory):
     return run, tasks, sections
 
 
+@pytest.mark.slow
 def test_the_report_opens_offline_and_shows_users_text_as_text(study, tmp_path, program):
     run, tasks, sections = study
     path = tmp_path / "report.html"
@@ -76,6 +77,14 @@ def test_the_report_opens_offline_and_shows_users_text_as_text(study, tmp_path, 
         cells = page.locator("td").all_text_contents()
         assert {NASTY, "failed", *tasks[0].test[0]} <= set(cells)
         assert "context holds 512" in page.inner_text(".failures")
+        buttons = page.locator(".modebar-btn").evaluate_all("b => b.map(one => one.dataset.title)")
+        assert "Zoom" in buttons and not [title for title in buttons if "Share" in title]
+        assert tasks[3].description in cells
+        terms = page.locator(".terms dt").all_text_contents()
+        assert {"α", "hard", "complement", "accuracy", "exact accuracy"} <= set(terms)
+        assert not {"soft", "dense", "own"} & set(
+            page.locator("th, .legendtext").all_text_contents()
+        )
         assert not faults
         assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [
             path.as_uri()
@@ -140,6 +149,80 @@ def test_heatmaps_and_extremes_show_the_right_cells():
     assert twin[order[0]] == order[1]
 
 
+def transfer(accuracies):
+    """Each task scores these under the α's of a, b, c and so on."""
+    names = list("abcdefg")[: len(accuracies)]
+    cells = [(task, *pair) for task in names for pair in zip(names, accuracies, strict=True)]
+    scores = pd.DataFrame(cells, columns=["task", "alpha_from", "accuracy"])
+    return si.viz.cross_task(
+        scores.assign(kind="k", n=10, low=0, high=1, relative=scores["accuracy"] / 0.5)
+    )
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "best", "worst"),
+    [
+        ([1, 1, 1, 1, 1, 1], "abc", ""),
+        ([1, 1, 1, 1, 1, 0.5], "abc", "f"),
+        ([1, 0, 0, 0, 0, 0], "a", "bcd"),
+        ([1, 0.5, 0.5, 0.5, 0.5, 0], "a", "f"),
+        ([1, 1, 0.6, 0.5, 0, 0], "abc", "efd"),
+    ],
+)
+def test_a_tie_is_not_both_best_and_worst(accuracies, best, worst):
+    tables = transfer(accuracies).tables
+    for name, expected in (("cross_task_top", best), ("cross_task_bottom", worst)):
+        assert "".join(tables[name].data.query("task == 'a' and listed")["alpha_from"]) == expected
+        assert "".join(row[1].text for row in tables[name].blocks[0] if row[2].text) == expected
+    assert ("all tie" in tables["cross_task_bottom"].to_markdown()) == (not worst)
+
+
+def test_a_heatmaps_numbers_stand_out_and_agree_with_its_hover():
+    cells, numbers = transfer([0, 0.5, 1]).charts["cross_task_relative"].figure.data
+    assert numbers.text[:3] == ("0", "100", "200") and "%{z:.0f}%" in cells.hovertemplate
+    assert list(numbers.textfont.color[:3]) == ["white", "black", "black"]
+
+
+def test_every_section_explains_itself_and_every_hover_is_labelled(study):
+    for section in study[2]:
+        assert len(section.text.split()) > 25 and section.name
+        for name, chart in section.charts.items():
+            assert "sendChartToCloud" in chart.figure.layout.modebar.remove
+            for trace in chart.figure.data:
+                assert trace.hoverinfo == "skip" or ": " in trace.hovertemplate, name
+
+
+def test_both_accuracies_stand_side_by_side():
+    row = {"model": "m", "level": "all", "task": "", "kind": "all", "tasks": 1, "n": 9}
+    row |= dict.fromkeys(["low", "exact_low", "gain", "gain_low", "gain_high"], 0)
+    row |= {"high": 1, "exact_high": 1, "demonstrations": "fresh"}
+    scores = pd.DataFrame(
+        {"method": ["2-shot", "SITE"], "accuracy": [0.7, 1], "exact_accuracy": [0.6, 0]}
+    ).assign(**row)
+    section = si.viz.main_results(scores)
+    (table,) = section.distinct_tables().values()
+    assert "<ins>70.0</ins> / **60.0**" in table.to_markdown()
+    assert r"\textbf{100.0} / \underline{0.0}" in table.to_latex()
+    bars = section.charts["main_results_by_kind"].figure.select_traces({"type": "bar"})
+    assert [bar.y[0] for bar in bars] == [70, 100, 60, 0]
+
+
+def test_folders_hold_every_row_once(study, tmp_path):
+    flat = si.viz.save(study[2], tmp_path / "flat", formats=())
+    filed = si.viz.save(study[2], tmp_path / "filed", formats=(), folders=True)
+    assert {path.parent.name for path in filed} == {section.name for section in study[2]}
+
+    def tables(paths):
+        frames = (
+            pd.read_csv(path, dtype=str).fillna("") for path in paths if path.suffix == ".csv"
+        )
+        return [frozenset(frozenset(row.items()) for row in f.to_dict("records")) for f in frames]
+
+    assert set().union(*tables(flat)) == set().union(*tables(filed))
+    assert len(set(tables(filed))) == len(tables(filed)) < len(tables(flat))
+
+
+@pytest.mark.slow
 def test_static_images(study, tmp_path, program):
     program("chromium", "google-chrome")
     si.viz.save(study[2][1:2], tmp_path, formats=("png", "svg", "pdf"))

@@ -104,9 +104,9 @@ class ColumnFinder:
         usual = ({"1"}, {"2"}) if not self.options.header else (set(), set())
         found = [
             [i for i, name in enumerate(names) if plain(name) in known | more]
-            if own is None
-            else _named(names, own)
-            for own, known, more in zip(given, (_INPUTS, _OUTPUTS), usual, strict=False)
+            if asked is None
+            else _named(names, asked)
+            for asked, known, more in zip(given, (_INPUTS, _OUTPUTS), usual, strict=False)
         ]
         if self.answers and given.count(None) == 1:
             free = given.index(None)

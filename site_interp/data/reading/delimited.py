@@ -28,7 +28,8 @@ def read_delimited(text: str, finder: ColumnFinder, where: str, tabs_first: bool
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # its default is 128 KB
     delimiter = finder.options.delimiter
     if stated := SEPARATOR_LINE.match(text):
-        delimiter, text = delimiter or stated[1], text[stated.end() :]
+        delimiter = delimiter or stated[1]
+        text = text[stated.end() :]
     delimiter = delimiter or _delimiter(text[:_START], finder, where, tabs_first)
     top = _top(text[:_START], delimiter, spaced=False)
     loose = _top(text[:_START], delimiter, spaced=True)

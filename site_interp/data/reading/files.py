@@ -38,7 +38,8 @@ def read_task(
 
 def read_table(content: bytes, path: Path, finder: ColumnFinder) -> list[Rows]:
     """By what the file holds, where that tells, and else by its suffix."""
-    where, suffix = str(path), path.suffix.lower()
+    where = str(path)
+    suffix = path.suffix.lower()
     for mark, what in _OTHERS.items():
         if content.startswith(mark):
             raise TaskError(f"{where} is {what}.")

@@ -134,7 +134,8 @@ def _under_own_names(others: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """A name that the output already has gets a number, as in answer_2."""
     named: dict[str, Any] = {}
     for given, value in others:
-        name, count = str(given), 1
+        name = str(given)
+        count = 1
         while name in named or name in ("input", "answer"):
             count += 1
             name = f"{given}_{count}"
@@ -151,7 +152,8 @@ def _from_lines(lines: list[str], where: str) -> list[Input]:
 def _as_they_arrive(stream: io.BufferedIOBase, chunk: bytes, name: str) -> Iterator[list[Input]]:
     """Blank lines wait for a line with text, so that those at either end count for nothing."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
-    rest, started = "", False
+    rest = ""
+    started = False
     while True:
         try:
             rest += decoder.decode(chunk, final=not chunk) + ("" if chunk else "\n")
@@ -161,7 +163,8 @@ def _as_they_arrive(stream: io.BufferedIOBase, chunk: bytes, name: str) -> Itera
         *lines, unfinished = rest.split("\n")
         require_field(unfinished, _STREAM)
         count = max((i + 1 for i, line in enumerate(lines) if line.strip()), default=0)
-        rest, started = "\n".join([*lines[count:], unfinished]), started or bool(count)
+        rest = "\n".join([*lines[count:], unfinished])
+        started = started or bool(count)
         yield _from_lines(lines[:count], _STREAM)
         if not chunk:
             return

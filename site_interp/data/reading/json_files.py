@@ -56,7 +56,9 @@ def read_json(text: str, finder: ColumnFinder, where: str) -> list[Rows]:
         raise TaskError(
             f'{where} must hold a JSON list of {{"input": ..., "output": ...}} records.'
         )
-    return [own._replace(rows=((n, _spelled(values)) for n, values in own.rows)) for own in found]
+    return [
+        sheet._replace(rows=((n, _spelled(values)) for n, values in sheet.rows)) for sheet in found
+    ]
 
 
 def _lines(decoder: json.JSONDecoder, text: str, where: str) -> Iterator[tuple[int, Any]]:
@@ -90,7 +92,7 @@ def _require_depth(content: Any, where: str) -> None:
     level = [content] if isinstance(content, list | dict) else []
     for _ in range(MAX_DEPTH):
         require_rows(max(map(len, level), default=0), where)
-        inside = (own.values() if isinstance(own, dict) else own for own in level)
+        inside = (nested.values() if isinstance(nested, dict) else nested for nested in level)
         level = [value for values in inside for value in values if type(value) in (list, dict)]
     if level:
         raise TaskError(f"{where} {_NESTED}.")

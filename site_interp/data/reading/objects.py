@@ -74,14 +74,16 @@ def _from_mapping(source: Mapping[Any, Any], finder: ColumnFinder, where: str) -
 def _from_dataset(dataset: Any, finder: ColumnFinder, where: str) -> Rows:
     """A class label is read as its name."""
     if not dataset.features or not hasattr(dataset, "num_rows"):  # a stream
-        dataset, features = enumerate(dataset, start=1), dataset.features or {}
+        features = dataset.features or {}
+        dataset = enumerate(dataset, start=1)
         records = (
             (n, {k: _label(features.get(k), v) for k, v in row.items()}) for n, row in dataset
         )
         return from_records(records, finder, where, "example")
     require_rows(dataset.num_rows, where)
     names = [dataset.column_names[i] for i in finder.places(dataset.column_names, where)]
-    values, features = dataset.select_columns(names).to_dict(), dataset.features
+    values = dataset.select_columns(names).to_dict()
+    features = dataset.features
     columns = [[_label(feature, v) for v in values[n]] for n in names for feature in [features[n]]]
     return _from_columns(columns, finder, where)
 

@@ -76,15 +76,19 @@ def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
 
 
 def _collect(part: Rows, splits: dict[str | None, list[Example]]) -> None:
-    empty, spellings = [], set()
+    empty = []
+    spellings = set()
     for number, values in part.rows:
-        x, y, split = values[0], values[1], part.split
+        x = values[0]
+        y = values[1]
+        split = part.split
         if is_blank(y):
             empty.append(number)
             continue
         if not (type(x) is type(y) is str and x.isascii() and y.isascii()):
             where = f"{part.where}, {part.unit} {number}"
-            x, y = as_text("" if x is None else x, where, "input"), as_text(y, where, "output")
+            x = as_text("" if x is None else x, where, "input")
+            y = as_text(y, where, "output")
         if len(x) + len(y) > MAX_FIELD:
             require_field(max(x, y, key=len), f"{part.where}, {part.unit} {number}")
         if len(values) > 2 and split is None:

@@ -41,12 +41,17 @@ def from_grid(
     top = list(itertools.islice(grid, TOP))
     start = require_header(top, finder, where)
     if finder.options.header:
-        names, above, below = top[start][1], top[:start], top[start + 1 :]
+        names = top[start][1]
+        above = top[:start]
+        below = top[start + 1 :]
     else:
-        names, above, below = [str(i + 1) for i in range(len(top[0][1]))], [], top
+        names = [str(i + 1) for i in range(len(top[0][1]))]
+        above = []
+        below = top
     if len(names) > MAX_COLUMNS:
         raise TaskError(f"{where} has more than {MAX_COLUMNS:,} columns, which is the limit.")
-    places, width = finder.places(names, where), len(names)
+    places = finder.places(names, where)
+    width = len(names)
     full = [cells for _, cells in above if all(i < len(cells) and plain(cells[i]) for i in places)]
     if full:
         warn_of_guess(
@@ -75,7 +80,8 @@ def from_grid(
             if not finder.answers:
                 if width == 1:  # where an empty row is a blank input
                     yield from ((blank, ["", []]) for blank in range(last + 1, number))
-                last, texts = number, [*map(str, cells), *[""] * (width - len(cells))]
+                last = number
+                texts = [*map(str, cells), *[""] * (width - len(cells))]
                 values.append(other_columns([*names, *[""] * (len(cells) - width)], texts, places))
             yield number, values
         if spell is None and len(lengths) > 1:

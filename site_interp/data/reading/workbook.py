@@ -110,7 +110,8 @@ def _spell(content: str | _Cell, where: str) -> str:
     if isinstance(content, str):
         return content
     cell = content.cell
-    value, shape = cell.value, cell.number_format.replace("\\", "").removesuffix(";@").lower()
+    value = cell.value
+    shape = cell.number_format.replace("\\", "").removesuffix(";@").lower()
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):

@@ -32,7 +32,8 @@ def connected(address: str, workers: Workers, device: str | None) -> Iterator[Cl
     """`address` is a cluster's, `auto` or `local`. A connection that the caller made is kept."""
     running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     with ExitStack() as stack:
-        home, environment = {"HOME": str(Path.home())}, {"RAY_USAGE_STATS_ENABLED": "0"}
+        home = {"HOME": str(Path.home())}
+        environment = {"RAY_USAGE_STATS_ENABLED": "0"}
         if local := address == "local" and not running:
             environment = private_environment(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(_environment(environment))
@@ -103,11 +104,15 @@ def sized(
     if asked.workers and not gpus:
         fit = [-(-asked.workers // max(1, sum(bool(n.get("CPU")) for n in nodes)))] * len(nodes)
     cores = [int(node.get("CPU", 0)) for node in nodes]
-    shares = [own // count for own, count in zip(cores, fit, strict=True) if own and count]
+    shares = [
+        node_cores // count
+        for node_cores, count in zip(cores, fit, strict=True)
+        if node_cores and count
+    ]
     # A node of under half the largest size, such as a small head node, gets no worker.
     usual = [share for share in shares if gpus or 2 * share >= max(shares)]
     cpus = asked.cpus_per_worker or max(1, min(usual, default=1))
-    room = [own // cpus for own in cores]
+    room = [node_cores // cpus for node_cores in cores]
     count = asked.workers or sum(
         room if asked.cpus_per_worker and not gpus else map(min, room, fit)
     )

@@ -30,7 +30,9 @@ class Dispatcher:
         options: dict[str, Any],
         advance: Callable[[int], object],
     ) -> None:
-        self._cluster, self._runs, self._advance = cluster, runs, advance
+        self._cluster = cluster
+        self._runs = runs
+        self._advance = advance
         spread = cluster.gpus > 1 and not (options.get("device") or options.get("device_map"))
         self._options = options | ({"device_map": "auto"} if spread else {})
         self._queue: list[Unit] = []
@@ -39,7 +41,8 @@ class Dispatcher:
         """By model, why it was given up."""
 
     def complete(self, units: list[Unit]) -> None:
-        self._queue, waiting = list(units), {}
+        self._queue = list(units)
+        waiting = {}
 
         def resume(slot: Slot) -> None:
             with suppress(StopIteration):
@@ -68,7 +71,10 @@ class Dispatcher:
 
     def _serve(self, model: str) -> Slot:
         """Take the model's units one by one. An actor starts only when a step needs one."""
-        ray, run, actor, deaths = self._cluster.ray, self._runs[model], None, 0
+        ray = self._cluster.ray
+        run = self._runs[model]
+        actor = None
+        deaths = 0
         try:
             while unit := next((u for u in self._queue if u.model == model), None):
                 self._queue.remove(unit)
@@ -90,7 +96,8 @@ class Dispatcher:
                         raise
                     except ray.exceptions.RayError as error:
                         ray.kill(actor)
-                        actor, deaths = None, deaths + 1
+                        actor = None
+                        deaths = deaths + 1
                         _report_death(model, error, deaths)
         finally:
             if actor is not None:

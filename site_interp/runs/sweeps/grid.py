@@ -44,10 +44,12 @@ def shard_of(cells: list[Cell], index: int, count: int) -> list[Cell]:
 
 def units(cells: list[Cell], workers: int) -> list[list[Cell]]:
     """Cells of one model that are fitted in lockstep: as few groups as keep the workers busy."""
-    models = [list(own) for _, own in itertools.groupby(cells, lambda cell: cell.model)]
+    models = [list(of_model) for _, of_model in itertools.groupby(cells, lambda cell: cell.model)]
     return [
         unit
-        for own in models
-        for unit in even_parts(own, max(-(-len(own) // GROUP_SIZE), -(-workers // len(models))))
+        for of_model in models
+        for unit in even_parts(
+            of_model, max(-(-len(of_model) // GROUP_SIZE), -(-workers // len(models)))
+        )
         if unit
     ]

@@ -18,7 +18,8 @@ from site_interp.runs.requests import Probe
 from site_interp.runs.run import Run
 from site_interp.studies.heads.contrasts import neutral_means
 
-_ITEMS, _PROMOTED = 20, 8
+_ITEMS = 20
+_PROMOTED = 8
 
 
 def head_card(
@@ -34,25 +35,28 @@ def head_card(
     `fits`, by task name, are the injections that it describes: by default the run's dense fits.
     The head is removed twice: from that injection, and from few-shot prompts as `necessity` does.
     """
-    named, fits = by_name(tasks), run.injections(tasks) if fits is None else fits
+    named = by_name(tasks)
+    fits = run.injections(tasks) if fits is None else fits
     if task not in named or task not in fits:
         raise OptionError(f"task must be one of {', '.join(named)}, not {task!r}.")
-    own, model, shots = fits[task], run.model, run.recipe.n_shots
-    if isinstance(own, Failed):
-        raise TaskError(own.message)
-    layer, index = parse_head(head, *own.alpha.shape)
+    injection = fits[task]
+    model = run.model
+    shots = run.recipe.n_shots
+    if isinstance(injection, Failed):
+        raise TaskError(injection.message)
+    layer, index = parse_head(head, *injection.alpha.shape)
     alphas = [
         (n, float(i.alpha[layer, index])) for n, i in fits.items() if isinstance(i, Injection)
     ]
 
-    prompter = Prompter(model, own.template)
+    prompter = Prompter(model, injection.template)
     questions = Questions(
-        task=named[task], template=own.template, split="valid", n_shots=shots, seed=run.seed
+        task=named[task], template=injection.template, split="valid", n_shots=shots, seed=run.seed
     )
     prompt = questions.prompt(prompter, 0)
     with running(model, run.token_budget):
         weights = last_token_attention(model, prompt, layer)[index]
-        logits = direct_logits(model, layer, index, own.embedding[layer, index])
+        logits = direct_logits(model, layer, index, injection.embedding[layer, index])
     best = logits[: len(prompter.tokenizer)].topk(_PROMOTED)
 
     return HeadCard(
@@ -64,19 +68,25 @@ def head_card(
             {"position": range(len(prompt)), "token": prompter.pieces(prompt), "weight": weights}
         ),
         pd.DataFrame({"token": prompter.pieces(best.indices.tolist()), "logit": best.values}),
-        _removal(run, tasks, named[task], own, (layer, index)),
+        _removal(run, tasks, named[task], injection, (layer, index)),
     )
 
 
 def _removal(
-    run: Run, tasks: Sequence[Task], task: Task, own: Injection, where: tuple[int, int]
+    run: Run, tasks: Sequence[Task], task: Task, injection: Injection, where: tuple[int, int]
 ) -> pd.DataFrame:
-    alone, shots = torch.zeros_like(own.alpha), run.recipe.n_shots
+    alone = torch.zeros_like(injection.alpha)
+    shots = run.recipe.n_shots
     alone[where] = 1
-    ablated = own.replace(embedding=neutral_means(run, tasks)[task.name], alpha=alone)
+    ablated = injection.replace(embedding=neutral_means(run, tasks)[task.name], alpha=alone)
     probes = [
-        Probe(task, [own, own.replace(alpha=own.alpha * (1 - alone))], split="valid", limit=_ITEMS),
-        Probe(task, [own.top(0), ablated], split="valid", limit=_ITEMS, n_shots=shots),
+        Probe(
+            task,
+            [injection, injection.replace(alpha=injection.alpha * (1 - alone))],
+            split="valid",
+            limit=_ITEMS,
+        ),
+        Probe(task, [injection.top(0), ablated], split="valid", limit=_ITEMS, n_shots=shots),
     ]
     settings = [("Injected", "without this head"), (f"{shots}-shot", "this head mean-ablated")]
     rows = []

@@ -41,9 +41,12 @@ def other_embeddings(run: Run, tasks: Sequence[Task]) -> dict[str, dict[str, Emb
 
     def found(some: Sequence[Task]) -> dict[str, Embedding]:
         pairs = zip(some, run.embeddings([Fit(task) for task in some]), strict=True)
-        return {task.name: own for task, own in pairs if not isinstance(own, Failed)}
+        return {
+            task.name: embedding for task, embedding in pairs if not isinstance(embedding, Failed)
+        }
 
-    embeddings, spare = found(tasks), {}
+    embeddings = found(tasks)
+    spare = {}
     if 0 < len(embeddings) < 4:
         spare = found([task for task in load_tasks("builtin") if task.name not in embeddings])
     names = list(embeddings)

@@ -13,6 +13,7 @@ from site_interp.methods.request import Failed, Fit
 from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.comparisons import labelled, prompted
 from site_interp.studies.heads.contrasts import neutral_means, other_embeddings, shuffled_labels
 from site_interp.studies.heads.sparse import DEFAULT, listed
@@ -44,12 +45,17 @@ def content_controls(run: Run, tasks: Sequence[Task], *, steps: int | None = Non
         embeddings: list[Embedding | Failed | None]
         embeddings = [None, torch.zeros_like(other), found[0], other, found[1]]
         asked += [Fit(task, recipe=recipe, embedding=embedding) for embedding in embeddings]
-    refitted, trials = iter(run.fits(asked)), []
+    refitted = iter(run.fits(asked))
+    trials = []
     for task in tasks:
-        own = dense[task.name]
+        dense_fit = dense[task.name]
         trials.append(prompted(task, 0))
         trials += [
-            Trial(task, own if isinstance(own, Failed) else next(refitted), labels={"method": name})
+            Trial(
+                task,
+                dense_fit if isinstance(dense_fit, Failed) else next(refitted),
+                labels={"method": name},
+            )
             for name in _CONTROLS
         ]
     frame = compare(run.score(trials), "own")
@@ -71,18 +77,22 @@ def head_content(
     - generic: zeroing does not, but the other tasks' mean does;
     - content: only the task's own embedding does.
     """
-    lists, means, probes = listed(run, tasks, search), neutral_means(run, tasks), []
-    for task, own in lists:
-        variants = [own.injection]
-        for layer, head in own.injection.alpha.nonzero().tolist():
-            variants += _changed(own.injection, layer, head, means[task.name])
+    lists = listed(run, tasks, search)
+    means = neutral_means(run, tasks)
+    probes = []
+    for task, short_list in lists:
+        variants = [short_list.injection]
+        for layer, head in short_list.injection.alpha.nonzero().tolist():
+            variants += _changed(short_list.injection, layer, head, means[task.name])
         probes.append(Probe(task, variants, split="test", limit=items))
     rows = []
-    for (task, own), losses in zip(lists, run.measure(probes), strict=True):
+    for (task, short_list), losses in zip(lists, run.measure(probes), strict=True):
         if isinstance(losses, Failed):
             continue
         rises = (losses[1:] - losses[0]).view(-1, len(_CHANGES), losses.shape[1]).double().numpy()
-        for (layer, head), rise in zip(own.injection.alpha.nonzero().tolist(), rises, strict=True):
+        for (layer, head), rise in zip(
+            short_list.injection.alpha.nonzero().tolist(), rises, strict=True
+        ):
             found = list(map(mean_of, rise))
             where = (task.name, head_name(layer, head), layer, head, losses.shape[1])
             rows.append((*where, _role(*found), *(value for row in found for value in row)))
@@ -91,8 +101,12 @@ def head_content(
 
 
 def _changed(injection: Injection, layer: int, head: int, neutral: Embedding) -> list[Injection]:
-    alpha, zeroed, swapped = injection.alpha, injection.embedding, injection.embedding
-    alpha[layer, head], zeroed[layer, head], swapped[layer, head] = 0, 0, neutral[layer, head]
+    alpha = injection.alpha
+    zeroed = injection.embedding
+    swapped = injection.embedding
+    alpha[layer, head] = 0
+    zeroed[layer, head] = 0
+    swapped[layer, head] = neutral[layer, head]
     return [
         injection.replace(alpha=alpha),
         *(injection.replace(embedding=t) for t in (zeroed, swapped)),
@@ -105,3 +119,10 @@ def _role(released: Estimate, zeroed: Estimate, neutral: Estimate) -> str:
     if zeroed[0] <= released[0] / 2:
         return "silenced"
     return "generic" if neutral[0] <= released[0] / 2 else "content"
+
+
+def _ask(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> tuple[pd.DataFrame, ...]:
+    return content_controls(run, tasks), head_content(run, tasks, search)
+
+
+CONTROLS = Analysis("content_controls", _ask, draw="content_controls", group="head_roles", place=11)

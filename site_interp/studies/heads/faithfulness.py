@@ -14,6 +14,7 @@ from site_interp.errors import OptionError, require_count
 from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.comparisons import labelled, prompted
 from site_interp.studies.heads.contrasts import neutral_means, same_layers
 from site_interp.studies.heads.scores import EFFECT_ITEMS, builtin_scores
@@ -43,17 +44,25 @@ def faithfulness(
     function vectors are fitted, and their indirect effect is a score too.
     """
     require_count("draws", draws)
-    fitted = {n: own for n, own in run.injections(tasks).items() if isinstance(own, Injection)}
+    fitted = {
+        n: injection
+        for n, injection in run.injections(tasks).items()
+        if isinstance(injection, Injection)
+    }
     given = {
         name: _given({} if scores is None else scores, name, fit) for name, fit in fitted.items()
     }
-    found, trials = builtin_scores(run, tasks, search, items, fv), []
+    found = builtin_scores(run, tasks, search, items, fv)
+    trials = []
     for task in (task for task in tasks if task.name in found):
-        own, fit = found[task.name], fitted[task.name]
-        if taken := sorted({*own, "random"} & set(given[task.name])):
+        built_in = found[task.name]
+        fit = fitted[task.name]
+        if taken := sorted({*built_in, "random"} & set(given[task.name])):
             raise OptionError(f"The score {taken[0]!r} is built in; give yours another name.")
-        rankings = [*own.items(), *given[task.name].items()]
-        rankings += [("random", same_layers(own["sparse α"], run.seed, d)) for d in range(draws)]
+        rankings = [*built_in.items(), *given[task.name].items()]
+        rankings += [
+            ("random", same_layers(built_in["sparse α"], run.seed, d)) for d in range(draws)
+        ]
         for name, grid in rankings:
             for k in _counts(grid.numel()):
                 labels = {"score": name, "heads": k}
@@ -83,21 +92,26 @@ def necessity(
     least as much as it does, so it cannot be below 1 / (draws + 1).
     """
     require_count("draws", draws)
-    lists, means, shots = listed(run, tasks, search), neutral_means(run, tasks), run.recipe.n_shots
+    lists = listed(run, tasks, search)
+    means = neutral_means(run, tasks)
+    shots = run.recipe.n_shots
     trials = []
-    for task, own in lists:
-        ablated = own.injection.replace(embedding=means[task.name])
+    for task, short_list in lists:
+        ablated = short_list.injection.replace(embedding=means[task.name])
         sets = [ablated.alpha, *(same_layers(ablated.alpha, run.seed, d) for d in range(draws))]
         trials.append(prompted(task, shots))
         trials += [Trial(task, ablated.replace(alpha=a), n_shots=shots, exact=False) for a in sets]
-    scores, rows = run.score(trials), []
-    for task, own in lists:
+    scores = run.score(trials)
+    rows = []
+    for task, short_list in lists:
         part = scores[scores["task"] == task.name]
         if part["n"].all():
             intact, chosen, *random = part["accuracy"]
             p = (1 + sum(value <= chosen for value in random)) / (1 + draws)
             spread = np.mean(random), min(random), max(random)
-            rows.append((task.name, len(own.heads), part["n"].min(), intact, chosen, *spread, p))
+            rows.append(
+                (task.name, len(short_list.heads), part["n"].min(), intact, chosen, *spread, p)
+            )
     return labelled(run, pd.DataFrame(rows, columns=_NECESSITY).assign(shots=shots, draws=draws))
 
 
@@ -108,7 +122,8 @@ def _counts(total: int) -> list[int]:
 
 
 def _area(curve: pd.DataFrame) -> float:
-    x, y = np.log1p(curve["heads"].to_numpy()), curve["accuracy"].to_numpy()
+    x = np.log1p(curve["heads"].to_numpy())
+    y = curve["accuracy"].to_numpy()
     return float(np.diff(x) @ (y[1:] + y[:-1]) / (2 * x[-1]))
 
 
@@ -119,9 +134,13 @@ def _given(scores: Mapping[str, Any], task: str, fit: Injection) -> dict[str, Al
     for name, value in scores.items():
         if isinstance(value, Mapping) and task not in value:
             raise OptionError(f"The score {name!r} has no entry for the task {task}.")
-        own = value[task] if isinstance(value, Mapping) else value
+        of_task = value[task] if isinstance(value, Mapping) else value
         try:
-            grid = own.detach().cpu() if torch.is_tensor(own) else torch.tensor(np.array(own))
+            grid = (
+                of_task.detach().cpu()
+                if torch.is_tensor(of_task)
+                else torch.tensor(np.array(of_task))
+            )
         except (TypeError, ValueError):
             grid = torch.zeros(0)
         if grid.shape != fit.alpha.shape or grid.isnan().any():
@@ -131,3 +150,12 @@ def _given(scores: Mapping[str, Any], task: str, fit: Injection) -> dict[str, Al
             )
         found[str(name)] = grid.double()
     return found
+
+
+def _ask(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, methods: Sequence[Any] = ()
+) -> tuple[pd.DataFrame, ...]:
+    return faithfulness(run, tasks, search, fv="fv" in methods), necessity(run, tasks, search)
+
+
+FAITHFULNESS = Analysis("faithfulness", _ask, draw="faithfulness", group="head_roles", place=10)

@@ -14,6 +14,7 @@ from site_interp.edits.injection import Injection
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.recipe import SEEDS
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.heads.sparse import DEFAULT
 from site_interp.studies.heads.stability import Sets, kappa, seed_sets
 from site_interp.studies.transfer import cross_task
@@ -30,8 +31,9 @@ def compare_tasks(
     `p` ≤ 0.05, which takes four seeds or more. Otherwise it is `shared` if most seeds chose it for
     both tasks, and else `unsettled`. Each task is fitted at its own list's λ.
     """
-    sets, rows = seed_sets(run, [first, second], search, seeds), []
-    counts = [own.sum(0) for own in sets.values()]
+    sets = seed_sets(run, [first, second], search, seeds)
+    rows = []
+    counts = [chosen.sum(0) for chosen in sets.values()]
     for layer, head in np.argwhere(sum(counts)) if len(counts) == 2 else ():
         a, b = (int(count[layer, head]) for count in counts)
         p = stats.fisher_exact([[a, seeds - a], [b, seeds - b]]).pvalue
@@ -77,19 +79,41 @@ def predicts_transfer(similarity: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
     Pairs that share a task are not independent, so `p` is from Mantel's test, which relabels the
     tasks at random. Tasks that failed or score zero with their own α are left out.
     """
-    own = similarity[similarity["task"] == similarity["alpha_from"]]
-    names = own.dropna(subset=["relative", "similarity"])["task"]
+    diagonal = similarity[similarity["task"] == similarity["alpha_from"]]
+    names = diagonal.dropna(subset=["relative", "similarity"])["task"]
     alike, transfer = (
         similarity.pivot(index="task", columns="alpha_from", values=column).loc[names, names]
         for column in ("similarity", "relative")
     )
-    apart, rho, p = ~np.eye(len(names), dtype=bool), math.nan, math.nan
+    apart = ~np.eye(len(names), dtype=bool)
+    rho = math.nan
+    p = math.nan
     x, y = (matrix.to_numpy(dtype=float) for matrix in (alike, transfer))
     if len(names) > 2 and np.ptp(x[apart]) > 0 and np.ptp(y[apart]) > 0:
-        ranks, wanted = np.zeros_like(x), stats.rankdata(y[apart])
+        ranks = np.zeros_like(x)
+        wanted = stats.rankdata(y[apart])
         ranks[apart] = stats.rankdata(x[apart])
         rng = np.random.default_rng(seed)
         orders = [np.arange(len(x)), *(rng.permutation(len(x)) for _ in range(_PERMUTATIONS - 1))]
         found = np.array([np.corrcoef(ranks[np.ix_(o, o)][apart], wanted)[0, 1] for o in orders])
-        rho, p = found[0], (found >= found[0] - 1e-12).mean()
+        rho = found[0]
+        p = (found >= found[0] - 1e-12).mean()
     return pd.DataFrame([{"tasks": len(names), "pairs": apart.sum(), "rho": rho, "p": p}])
+
+
+def _ask_similarity(run: Run, tasks: Sequence[Task]) -> tuple[pd.DataFrame, ...]:
+    similarity = task_similarity(run, tasks)
+    return similarity, predicts_transfer(similarity)
+
+
+def _ask_shared(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, seeds: int = SEEDS
+) -> tuple[pd.DataFrame, ...]:
+    if len(tasks) < 2:
+        return ()
+    pair = compare_tasks(run, tasks[0], tasks[1], search, seeds=seeds)
+    return pair, task_overlap(run, tasks, search, seeds=seeds)
+
+
+SIMILARITY = Analysis("task_similarity", _ask_similarity, draw="task_similarity", place=5)
+SHARED = Analysis("compare_tasks", _ask_shared, draw="compare_tasks", group="head_roles", place=13)

@@ -49,20 +49,26 @@ def builtin_scores(
     run: Run, tasks: Sequence[Task], search: HeadSearch, items: int, fv: bool
 ) -> dict[str, dict[str, Alpha]]:
     """By task, and then by the score's name. A task that failed is left out."""
-    dense, lists, probes = run.injections(tasks), listed(run, tasks, search), []
-    for task, own in lists:
-        shape, off = own.fit.alpha.shape, own.fit.top(0)
+    dense = run.injections(tasks)
+    lists = listed(run, tasks, search)
+    probes = []
+    for task, short_list in lists:
+        shape = short_list.fit.alpha.shape
+        off = short_list.fit.top(0)
         alone = [off.replace(alpha=row.view(shape)) for row in torch.eye(shape.numel())]
         probes.append(Probe(task, [off, *alone], split="valid", limit=items))
         probes.append(Probe(task, [off], split="valid", limit=items, of="gradient"))
-    measured, scores = run.measure(probes), {}
-    for (task, own), losses, gradient in zip(lists, measured[::2], measured[1::2], strict=True):
+    measured = run.measure(probes)
+    scores = {}
+    for (task, short_list), losses, gradient in zip(
+        lists, measured[::2], measured[1::2], strict=True
+    ):
         fit = dense[task.name]
         if isinstance(fit, Failed) or isinstance(losses, Failed) or isinstance(gradient, Failed):
             continue
         scores[task.name] = {
             "dense α": fit.alpha,
-            "sparse α": own.fit.alpha,
+            "sparse α": short_list.fit.alpha,
             "causal effect": (losses[0] - losses[1:]).mean(1).view_as(fit.alpha),
             "gradient": -gradient[0],
         }

@@ -19,6 +19,7 @@ from site_interp.methods.request import Failed, Fit
 from site_interp.runs.requests import Probe, Trial, derived
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.comparisons import labelled, prompted
 from site_interp.studies.summaries import compare, with_intervals
 
@@ -70,7 +71,11 @@ def short_lists(
 def listed(run: Run, tasks: Sequence[Task], search: HeadSearch) -> list[tuple[Task, ShortList]]:
     """The tasks that have a short list, each with it."""
     found = short_lists(run, tasks, search)
-    return [(task, own) for task in tasks if isinstance(own := found[task.name], ShortList)]
+    return [
+        (task, short_list)
+        for task in tasks
+        if isinstance(short_list := found[task.name], ShortList)
+    ]
 
 
 def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> pd.DataFrame:
@@ -79,7 +84,8 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
     `heads` counts a candidate's heads, `names` lists them, and `chosen` marks the short list. A
     candidate that is `budgeted` stands at the λ of the nearest longer one.
     """
-    dense, trials = run.injections(tasks), []
+    dense = run.injections(tasks)
+    trials = []
     for task, found in zip(tasks, _candidates(run, tasks, search).values(), strict=True):
         labels = {"sparsity": 0.0, "heads": 0, "names": "", "chosen": False, "keeps": False}
         labels["budgeted"] = False
@@ -90,11 +96,15 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
         labels |= {"valid_accuracy": found[0].dense_valid_accuracy}
         trials.append(Trial(task, dense[task.name], labels=labels))
         chosen = _choose(found, search)
-        for own in found:
-            labels = {"sparsity": own.sparsity, "heads": len(own.heads)}
-            labels |= {"names": " ".join(own.heads), "chosen": own is chosen, "keeps": own.keeps}
-            labels |= {"budgeted": own.budgeted, "valid_accuracy": own.valid_accuracy}
-            trials.append(Trial(task, own.injection, exact=False, labels=labels))
+        for candidate in found:
+            labels = {"sparsity": candidate.sparsity, "heads": len(candidate.heads)}
+            labels |= {
+                "names": " ".join(candidate.heads),
+                "chosen": candidate is chosen,
+                "keeps": candidate.keeps,
+            }
+            labels |= {"budgeted": candidate.budgeted, "valid_accuracy": candidate.valid_accuracy}
+            trials.append(Trial(task, candidate.injection, exact=False, labels=labels))
     return labelled(run, with_intervals(run.score(trials)))
 
 
@@ -103,15 +113,21 @@ def sparse_heads(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) 
 
     In the form of `main_results`. `gain` is over the dense fit, and `heads` is the list's length.
     """
-    dense, lists = run.injections(tasks), short_lists(run, tasks, search)
-    sizes = {name: len(own.heads) for name, own in lists.items() if isinstance(own, ShortList)}
+    dense = run.injections(tasks)
+    lists = short_lists(run, tasks, search)
+    sizes = {
+        name: len(short_list.heads)
+        for name, short_list in lists.items()
+        if isinstance(short_list, ShortList)
+    }
     trials = []
     for task in tasks:
-        own, count = lists[task.name], sizes.get(task.name, 0)
+        short_list = lists[task.name]
+        count = sizes.get(task.name, 0)
         methods = {
             "dense": dense[task.name],
             "top dense α": derived(dense[task.name], lambda fit, k=count: fit.top(k)),  # type: ignore[misc]
-            "short list": own if isinstance(own, Failed) else own.injection,
+            "short list": short_list if isinstance(short_list, Failed) else short_list.injection,
         }
         trials.append(prompted(task, 0))
         trials += [Trial(task, i, labels={"method": method}) for method, i in methods.items()]
@@ -133,10 +149,11 @@ def _candidates(
         for name, path in paths.items()
         if isinstance(path, list)
     }
-    named, nearest = by_name(tasks), {}
-    length = search.longest(next((own[0][0].alpha.numel() for own in sets.values()), 0))
-    for name, own in sets.items():
-        if long := [fit for fit, _ in own if len(fit.heads()) > length]:
+    named = by_name(tasks)
+    nearest = {}
+    length = search.longest(next((task_sets[0][0].alpha.numel() for task_sets in sets.values()), 0))
+    for name, task_sets in sets.items():
+        if long := [fit for fit, _ in task_sets if len(fit.heads()) > length]:
             nearest[name] = min(long, key=lambda fit: len(fit.heads()))
     cut = run.fits([Fit(named[name], recipe=search.recipe(run.recipe, length)) for name in nearest])
     failed = {name: path for name, path in paths.items() if isinstance(path, Failed)}
@@ -148,12 +165,12 @@ def _candidates(
 
     trials = [
         Trial(named[name], injection, split="valid", exact=False)
-        for name, own in sets.items()
-        for injection in (dense[name], *(hard for _, hard in own))
+        for name, task_sets in sets.items()
+        for injection in (dense[name], *(hard for _, hard in task_sets))
     ]
     probes = [
-        Probe(named[name], [hard for _, hard in own], split="valid", limit=run.recipe.n_valid)
-        for name, own in sets.items()
+        Probe(named[name], [hard for _, hard in task_sets], split="valid", limit=run.recipe.n_valid)
+        for name, task_sets in sets.items()
     ]
     losses = dict(zip(sets, run.measure(probes), strict=True))
     found: dict[str, list[ShortList] | Failed] = {}
@@ -162,7 +179,8 @@ def _candidates(
         if isinstance(table := losses[name], Failed) or not rows["n"].all():
             failed[name] = table if isinstance(table, Failed) else Failed(rows["error"].max())
             continue
-        least, path = search.keep * whole - 1e-9, len(search.sparsities)
+        least = search.keep * whole - 1e-9
+        path = len(search.sparsities)
         found[name] = [
             ShortList(hard, fit, score, whole, score >= least, table[i].mean().item(), i == path)
             for i, ((fit, hard), score) in enumerate(zip(sets[name], accuracies, strict=True))
@@ -176,7 +194,8 @@ def _paths(
     """Each task's fit at every λ, or the first failure among those and its dense fit."""
     recipe = search.recipe(run.recipe)
     paths: dict[str, list[Injection] | Failed] = {
-        name: own if isinstance(own, Failed) else [] for name, own in dense.items()
+        name: dense_fit if isinstance(dense_fit, Failed) else []
+        for name, dense_fit in dense.items()
     }
     asked = [
         Fit(task, recipe=recipe, sparsity=sparsity)
@@ -191,7 +210,20 @@ def _paths(
 
 
 def _choose(candidates: list[ShortList], search: HeadSearch) -> ShortList:
-    short = [own for own in candidates if len(own.heads) <= search.longest(own.fit.alpha.numel())]
-    if keeping := [own for own in short if own.keeps]:
-        return min(keeping, key=lambda own: (len(own.heads), -own.valid_accuracy))
-    return min(short, key=lambda own: own.valid_loss)  # steadier than accuracy on few items
+    short = [
+        candidate
+        for candidate in candidates
+        if len(candidate.heads) <= search.longest(candidate.fit.alpha.numel())
+    ]
+    if keeping := [candidate for candidate in short if candidate.keeps]:
+        return min(keeping, key=lambda candidate: (len(candidate.heads), -candidate.valid_accuracy))
+    return min(
+        short, key=lambda candidate: candidate.valid_loss
+    )  # steadier than accuracy on few items
+
+
+def _ask(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> tuple[pd.DataFrame, ...]:
+    return sparse_heads(run, tasks, search), sparse_path(run, tasks, search)
+
+
+SPARSE = Analysis("sparse_heads", _ask, draw="sparse_heads", group="head_roles", place=9)

@@ -17,6 +17,7 @@ from site_interp.methods.request import Fit
 from site_interp.runs.run import Run
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.recipe import SEEDS
+from site_interp.studies.analysis import Analysis
 from site_interp.studies.heads.contrasts import shuffled_labels
 from site_interp.studies.heads.sparse import DEFAULT, listed
 
@@ -62,14 +63,18 @@ def seed_overlap(
 
 def null_alphas(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
     """Each head's dense `alpha`, and its `null`: the α of the same fit on shuffled labels."""
-    real = {name: own for name, own in run.injections(tasks).items() if isinstance(own, Injection)}
+    real = {
+        name: injection
+        for name, injection in run.injections(tasks).items()
+        if isinstance(injection, Injection)
+    }
     nulls = run.fits([Fit(shuffled_labels(t, run.seed)) for t in tasks if t.name in real])
     rows = [
         (task, layer, head, float(alpha), float(grid[layer, head]))
-        for (task, own), null in zip(real.items(), nulls, strict=True)
+        for (task, injection), null in zip(real.items(), nulls, strict=True)
         if isinstance(null, Injection)
         for grid in [null.alpha]
-        for (layer, head), alpha in np.ndenumerate(own.alpha.numpy())
+        for (layer, head), alpha in np.ndenumerate(injection.alpha.numpy())
     ]
     return pd.DataFrame(rows, columns=["task", "layer", "head", "alpha", "null"])
 
@@ -77,14 +82,16 @@ def null_alphas(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
 def seed_sets(run: Run, tasks: Sequence[Task], search: HeadSearch, seeds: int) -> dict[str, Sets]:
     """The heads that each seed chooses, by task. A task that failed under any seed is left out."""
     require_count("seeds", seeds, 2)
-    lists, recipe = listed(run, tasks, search), search.recipe(run.recipe)
+    lists = listed(run, tasks, search)
+    recipe = search.recipe(run.recipe)
     further = dataclasses.replace(recipe, n_prompts=min(recipe.n_prompts, search.seed_prompts))
     asked = [
-        Fit(task, recipe=further if i else recipe, sparsity=own.sparsity, seed=run.seed + i)
-        for task, own in lists
+        Fit(task, recipe=further if i else recipe, sparsity=short_list.sparsity, seed=run.seed + i)
+        for task, short_list in lists
         for i in range(seeds)
     ]
-    results, found = iter(run.fits(asked)), {}
+    results = iter(run.fits(asked))
+    found = {}
     for task, _ in lists:
         fits = [fit for fit in itertools.islice(results, seeds) if isinstance(fit, Injection)]
         if len(fits) == seeds:
@@ -101,3 +108,13 @@ def kappa(first: Bool[np.ndarray, "layer head"], second: Bool[np.ndarray, "layer
 
 def _chance(first: np.ndarray, second: np.ndarray) -> float:
     return float(first.sum() * second.sum() / first.size)
+
+
+def _ask(
+    run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT, seeds: int = SEEDS
+) -> tuple[pd.DataFrame, ...]:
+    times = stability(run, tasks, search, seeds=seeds)
+    return times, seed_overlap(run, tasks, search, seeds=seeds), null_alphas(run, tasks)
+
+
+STABILITY = Analysis("stability", _ask, draw="stability", group="head_roles", place=12)

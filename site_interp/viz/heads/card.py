@@ -48,7 +48,8 @@ def head_card(card: HeadCard) -> go.Figure:
     bars(2, 2, removal["setting"], removal["probability"], **shown)
     title = f"Mean of {removal['n'].iloc[0]} validation items"
     figure.update_xaxes(title=title, title_font_size=12, range=[0, 1], row=2, col=2)
-    figure.update_traces(hovertemplate="%{x:.3f}<extra></extra>")
+    for trace, name in zip(figure.data, ("α", "Attention", "Logit", "Probability"), strict=True):
+        trace.hovertemplate = name + ": %{x:.3f}<extra></extra>"
     height = 170 + 2 * max(170, 14 * len(alphas))
     title = for_plotly(f"{card.name} in {card.task}")
     margin = {"l": 150, "r": 20, "t": 70, "b": 50}

@@ -1,5 +1,7 @@
 """Accuracy against the number of heads injected, and with heads ablated."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -29,12 +31,29 @@ _LINES = {
     "FV indirect effect": (RED, "longdash"),
     "random": (GREY, "dot"),
 }
-_OWN = [("black", "solid"), (SKY, "solid"), ("black", "dash"), (SKY, "dash"), ("black", "dot")]
+_USERS_LINES = [
+    ("black", "solid"),
+    (SKY, "solid"),
+    ("black", "dash"),
+    (SKY, "dash"),
+    ("black", "dot"),
+]
+_NAMES = {"dense α": "SITE's α"}
+_TEXT = """\
+Several scores each rank the heads: SITE's α; the α of the sparse fit behind the short list; a \
+head's causal effect, which is how much the loss falls when it alone is injected; and the \
+gradient that estimates that effect. The top heads of each ranking were injected, and no others. \
+A curve that rises early belongs to a score that puts the heads that matter first.
+
+The bars ask the opposite. In prompts that have examples, the short list's heads were ablated: \
+set to their mean over other tasks. If that hurts more than ablating as many random heads, the \
+model uses these heads when it learns from examples."""
 
 
 def faithfulness(curves: pd.DataFrame, necessity: pd.DataFrame | None = None) -> Section:
     """From `studies.faithfulness` and, if given, `studies.necessity`."""
-    charts, tables = {}, {}
+    charts = {}
+    tables = {}
     if len(curves):
         whole = curves[curves.groupby("task")["area"].transform(lambda a: a.notna().all())]
         points = whole.groupby(["score", "heads"], sort=False)
@@ -47,30 +66,37 @@ def faithfulness(curves: pd.DataFrame, necessity: pd.DataFrame | None = None) ->
         tables["faithfulness_area"] = _areas(curves)
     if necessity is not None and len(necessity):
         charts["necessity_by_task"], tables["necessity"] = _necessity(necessity)
-    return Section("Are the heads enough, and are they needed?", charts, tables)
+    return Section(
+        "Are the heads enough, and are they needed?", charts, tables, _TEXT, "faithfulness"
+    )
 
 
 def _curves(curves: pd.DataFrame) -> go.Figure:
-    names, scores = list(curves["task"].unique()), list(curves["score"].unique())
-    own = [score for score in scores if score not in _LINES]
-    lines = _LINES | {score: _OWN[i % len(_OWN)] for i, score in enumerate(own)}
+    names = list(curves["task"].unique())
+    scores = list(curves["score"].unique())
+    users = [score for score in scores if score not in _LINES]
+    lines = _LINES | dict(zip(users, itertools.cycle(_USERS_LINES)))
     panels = Panels(names or [""], "Heads injected", "Accuracy (%)", height=190)
     if len(names) == 1:
-        panels.width, panels.height = 680, 440
+        panels.width = 760
+        panels.height = 440
     for (name, score), line in curves.groupby(["task", "score"], sort=False):
         panels.add(
             names.index(name),
-            score,
+            _NAMES.get(score, score),
             x=np.log1p(line["heads"]),
             y=100 * line["accuracy"],
             mode="lines+markers" if len(names) == 1 else "lines",
             line=dict(zip(("color", "dash"), lines[score], strict=True)),
             customdata=line[["heads", "n"]],
-            hovertemplate="%{customdata[0]} heads: %{y:.1f}% of n = %{customdata[1]}",
+            hovertemplate="Heads: %{customdata[0]}<br>Accuracy: %{y:.1f}%<br>"
+            "Test items: %{customdata[1]}",
         )
     count_axis(panels.figure, max(curves["heads"], default=1))
     panels.figure.update_yaxes(range=[-3, 103])
-    return panels.finish()
+    panels.width += 170
+    beside = {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper"}
+    return panels.finish(legend=beside).update_layout(margin={"t": 35, "r": 200})
 
 
 def _areas(curves: pd.DataFrame) -> Table:
@@ -82,8 +108,11 @@ def _areas(curves: pd.DataFrame) -> Table:
     return Table(
         "The area under each curve: mean test accuracy (%) over log(1 + heads). Bold: best; "
         "underlined: second best.",
-        ["Task", *areas.columns],
-        [[row(name, own) for name, own in areas.iterrows()], [row("Mean", areas.dropna().mean())]],
+        ["Task", *(_NAMES.get(score, score) for score in areas)],
+        [
+            [row(name, of_task) for name, of_task in areas.iterrows()],
+            [row("Mean", areas.dropna().mean())],
+        ],
         areas.reset_index(allow_duplicates=True),
     )
 
@@ -92,7 +121,8 @@ def _necessity(rows: pd.DataFrame) -> tuple[Chart, Table]:
     shots, draws = rows[["shots", "draws"]].iloc[0]
     spread = {"array": 100 * (rows["most"] - rows["random"]), "thickness": 1, "width": 2}
     spread["arrayminus"] = 100 * (rows["random"] - rows["least"])
-    names, figure = rows["task"].map(for_plotly), go.Figure()
+    names = rows["task"].map(for_plotly)
+    figure = go.Figure()
     for label, column, colour, error in (
         (f"{shots}-shot", "intact", ORANGE, None),
         ("Random heads ablated", "random", GREY, spread),
@@ -101,6 +131,7 @@ def _necessity(rows: pd.DataFrame) -> tuple[Chart, Table]:
         figure.add_bar(
             x=names, y=100 * rows[column], name=label, marker_color=colour, error_y=error
         )
+    figure.update_traces(hovertemplate="Task: %{x}<br>Accuracy: %{y:.1f}%")
     figure.update_xaxes(type="category", tickangle=-35, automargin=True)
     figure.update_yaxes(title="Accuracy (%)", range=[0, 103], showgrid=True)
     text = (

@@ -7,7 +7,7 @@ from scipy.cluster import hierarchy
 
 from site_interp.viz.escaping import for_plotly
 from site_interp.viz.section import Chart, Section
-from site_interp.viz.style import BLUE, GREEN, GREY, ORANGE, SCALE, styled
+from site_interp.viz.style import BLUE, GREEN, GREY, ORANGE, SCALE, styled, write_values
 from site_interp.viz.tables import plain_table
 from site_interp.viz.transfer import task_grid
 
@@ -17,11 +17,24 @@ _VERDICTS = {
     "second only": (ORANGE, "triangle-down"),
     "unsettled": (GREY, "circle-open"),
 }
+_SHARED = """\
+Each task's short list of heads was found again with several seeds. The first chart places the \
+heads of two tasks, and marks those that both use, those that one uses, and those that the seeds \
+leave unsettled.
+
+The heatmap does this for all pairs, as Cohen's κ: 1 for the same heads, and 0 for chance. \
+Compare a cell with the diagonal, which is how well a task agrees with itself."""
+_SIMILAR = """\
+The heatmap is the correlation between two tasks' α's, with like tasks placed together. The \
+scatter asks whether that predicts transfer. Points that rise to the right, with Spearman's ρ \
+near 1, would mean that tasks with like α's can use each other's. A Mantel p above 0.05 means \
+that chance could give the pattern."""
 
 
 def compare_tasks(pair: pd.DataFrame, overlap: pd.DataFrame | None = None) -> Section:
     """From `studies.compare_tasks` and, if given, `studies.task_overlap`."""
-    charts, tables = {}, {}
+    charts = {}
+    tables = {}
     if len(pair):
         first, second, seeds = pair[["first", "second", "seeds"]].iloc[0]
         labels = {"first only": f"{first} only", "second only": f"{second} only"}
@@ -41,33 +54,34 @@ def compare_tasks(pair: pd.DataFrame, overlap: pd.DataFrame | None = None) -> Se
         )
         matrix = overlap.pivot(index="task", columns="other", values="kappa")
         charts["task_overlap"] = _clustered(matrix, "κ", text)
-    return Section("Shared and distinct heads", charts, tables)
+    return Section("Shared and distinct heads", charts, tables, _SHARED, "compare_tasks")
 
 
 def task_similarity(scores: pd.DataFrame, prediction: pd.DataFrame) -> Section:
     """From `studies.task_similarity`, and `studies.predicts_transfer` of that."""
     matrix = scores.pivot(index="task", columns="alpha_from", values="similarity")
     apart = matrix.mask(np.eye(len(matrix), dtype=bool))
-    text = "The correlation of two tasks' dense α's, clustered. The diagonal is left out."
+    text = "The correlation of two tasks' α's, clustered. The diagonal is left out."
     charts = {"task_similarity": _clustered(apart, "Correlation", text)}
     pairs = scores[scores["task"] != scores["alpha_from"]].dropna(subset=["relative", "similarity"])
     if len(pairs):
         charts["similarity_and_transfer"] = _scatter(pairs, prediction.iloc[0])
-    return Section("Tasks with like α's", charts)
+    return Section("Tasks with like α's", charts, text=_SIMILAR, name="task_similarity")
 
 
 def _pair(pair: pd.DataFrame, labels: dict[str, str]) -> go.Figure:
     figure = go.Figure()
     for verdict, (colour, symbol) in _VERDICTS.items():
-        own = pair[pair["verdict"] == verdict]
+        heads = pair[pair["verdict"] == verdict]
         figure.add_scatter(
-            x=own["layer"],
-            y=own["head"],
+            x=heads["layer"],
+            y=heads["head"],
             mode="markers",
-            name=f"{for_plotly(labels.get(verdict, verdict))} ({len(own)})",
+            name=f"{for_plotly(labels.get(verdict, verdict))} ({len(heads)})",
             marker={"color": colour, "symbol": symbol, "size": 7 if colour == GREY else 14},
-            customdata=own[["in_first", "in_second"]],
-            hovertemplate="L%{x}H%{y}: %{customdata[0]} and %{customdata[1]} seeds<extra></extra>",
+            customdata=heads[["in_first", "in_second"]],
+            hovertemplate="Head: L%{x}H%{y}<br>Seeds, first task: %{customdata[0]}<br>"
+            "Seeds, second task: %{customdata[1]}<extra></extra>",
         )
     figure.update_xaxes(title="Layer", range=[-0.7, pair["layer"].max() + 0.7], tickformat="d")
     figure.update_yaxes(title="Head", range=[-0.7, pair["head"].max() + 0.7], tickformat="d")
@@ -84,10 +98,11 @@ def _clustered(matrix: pd.DataFrame, title: str, caption: str) -> Chart:
     heatmap = go.Heatmap(
         z=matrix.to_numpy(),
         colorscale=SCALE,
-        texttemplate="%{z:.2f}" if len(matrix) <= 12 else None,
-        hovertemplate="%{y} and %{x}: %{z:.2f}<extra></extra>",
+        hovertemplate="Tasks: %{y} and %{x}<br>" + title + ": %{z:.2f}<extra></extra>",
     )
     figure = task_grid(heatmap, list(matrix.index), title)
+    if len(matrix) <= 12:
+        write_values(figure, "{:.2f}")
     return Chart(figure, caption, matrix.reset_index(allow_duplicates=True))
 
 
@@ -99,7 +114,7 @@ def _scatter(pairs: pd.DataFrame, prediction: pd.Series) -> Chart:
             mode="markers",
             marker={"color": BLUE, "opacity": 0.6 if len(pairs) < 500 else 0.25, "size": 6},
             text=(pairs["task"] + ", with the α of " + pairs["alpha_from"]).map(for_plotly),
-            hovertemplate="%{text}: %{y:.0f}%<extra></extra>",
+            hovertemplate="%{text}<br>Correlation: %{x:.2f}<br>Transfer: %{y:.0f}%<extra></extra>",
         )
     )
     figure.update_xaxes(title="Correlation of the two tasks' α's")

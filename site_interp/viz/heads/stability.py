@@ -9,20 +9,29 @@ from site_interp.viz.style import BLUE, GREY, Panels
 from site_interp.viz.tables import Table, percent, plain_table
 
 _BINS = np.linspace(0, 1, 11)
+_TEXT = """\
+The sparse fit behind each short list was repeated with other seeds. In the maps, a head that is \
+bright was chosen by every seed, and one in between by some.
+
+The histograms are a control: SITE was also fitted on examples with shuffled answers, where \
+there is no task to learn. If those gates gather at 0 and 1 too, then gates near 0 and 1 are no \
+evidence of a circuit."""
 
 
 def stability(
     times: pd.DataFrame, overlap: pd.DataFrame, nulls: pd.DataFrame | None = None
 ) -> Section:
     """From `studies.stability`, `studies.seed_overlap` and, if given, `studies.null_alphas`."""
-    charts, tables = {}, {}
+    charts = {}
+    tables = {}
     if len(times):
         text = f"The share of {times['seeds'].iloc[0]} seeds that choose each head."
         charts["stability"] = Chart(alpha_maps(times, "share", "Share"), text, times)
         tables["seed_overlap"] = _overlap(times, overlap)
     if nulls is not None and len(nulls):
-        charts["null_alpha"], tables["null_alpha_summary"] = _histograms(nulls), _summary(nulls)
-    return Section("Other seeds, and shuffled labels", charts, tables)
+        charts["null_alpha"] = _histograms(nulls)
+        tables["null_alpha_summary"] = _summary(nulls)
+    return Section("Other seeds, and shuffled labels", charts, tables, _TEXT, "stability")
 
 
 def _overlap(times: pd.DataFrame, overlap: pd.DataFrame) -> Table:
@@ -45,12 +54,13 @@ def _histograms(nulls: pd.DataFrame) -> Chart:
     names = list(nulls["task"].unique())
     panels = Panels(names, "α", "Heads")
     for i, name in enumerate(names):
-        own = nulls[nulls["task"] == name]
+        gates = nulls[nulls["task"] == name]
         for label, column, colour in (("Real labels", "alpha", BLUE), ("Shuffled", "null", GREY)):
-            counts = np.histogram(own[column], _BINS)[0]
+            counts = np.histogram(gates[column], _BINS)[0]
             panels.add(i, label, type="bar", x=_BINS[:-1] + 0.05, y=counts, marker_color=colour)
+    panels.figure.update_traces(hovertemplate="α: within 0.05 of %{x:.2f}<br>Heads: %{y}")
     panels.figure.update_xaxes(range=[0, 1], dtick=0.5)
-    text = "The dense fit's α, beside that of the same fit on shuffled labels."
+    text = "SITE's α, beside that of the same fit on shuffled labels."
     return Chart(panels.finish(barmode="group", bargap=0.1), text, nulls)
 
 
