@@ -128,8 +128,8 @@ def test_the_demo_ends_in_a_report(quick, capsys):
     printed = capsys.readouterr().out
     assert re.search("0-shot +2-shot +SITE +hard +complement", printed)
     assert "not the paper's" in printed
-    written = {path.name for path in Path("site-interp-demo").iterdir()}
-    assert {"report.html", "alpha.html", "cross_task.html"} <= written
+    written = {p.relative_to("site-interp-demo").as_posix() for p in Path().glob("site-*/**/*")}
+    assert {"report.html", "alpha_distribution/alpha.html", "cross_task/cross_task.html"} <= written
 
 
 @pytest.mark.parametrize("tasks", [["long.json"], ["long.json", "demo-past"]])
