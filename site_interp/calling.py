@@ -6,9 +6,14 @@ from typing import Any
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
-    return name in inspect.signature(function).parameters
+    return name in _parameters(function)
 
 
 def call_with(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
-    wanted = list(inspect.signature(function).parameters)[len(args) :]
+    wanted = _parameters(function)[len(args) :]
     return function(*args, **{name: value for name, value in offered.items() if name in wanted})
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    """A torch module names its own in `forward`."""
+    return list(inspect.signature(getattr(function, "forward", function)).parameters)

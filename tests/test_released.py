@@ -1,5 +1,6 @@
 """The two promises: released programs keep working, and released files open whole."""
 
+import dataclasses
 import io
 import json
 import os
@@ -13,7 +14,7 @@ import torch
 
 import site_interp as si
 from site_interp.settings.recipe import TOKEN_BUDGET
-from tests import released
+from tests import released, tiny
 from tests.released import STORED
 
 NAMES, FLAGS, RESULTS, ANALYSES = (
@@ -122,3 +123,68 @@ def test_once_a_released_folder_has_seen_its_model_an_edit_is_told_from_a_copy(f
         count = len(list(folder.glob("fits/*")))
         released.open_run().injections(released.letter_tasks()[:1])
     assert len(list(folder.glob("fits/*"))) == count + edited
+
+
+def test_an_intervention_with_state_is_asked_once_a_pass(model):
+    class Counting:
+        template, scope, calls = si.Template(), "from_last_prompt", 0
+
+        def hooks(self, positions=None):
+            self.calls += 1
+            return [("blocks.0.hook_mlp_out", lambda x, hook, n=self.calls: seen.append(n))]
+
+    seen = []
+    si.generate(model, ["cat"], Counting(), max_new_tokens=3)
+    assert seen == [1, 2, 3]
+
+
+def test_a_wrapper_that_passes_on_attributes_keeps_its_own_hooks(model):
+    class Muted:
+        def __getattr__(self, name):
+            return getattr(injection, name)
+
+        def hooks(self, positions=None):
+            return []
+
+    injection, inputs = tiny.random_injection(model), ["cat", "dog"]
+    plain = si.generate(model, inputs)
+    assert si.generate(model, inputs, Muted()) == plain != si.generate(model, inputs, injection)
+
+
+def test_subclasses_keep_their_own_names_and_checks(model, task):
+    class Mine(si.Injection):
+        def apply(self, model):
+            return self.attach(model)
+
+        def check_model(self, model, *, allow_other_model=False):
+            super().check_model(model, allow_other_model=True)
+
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class Noted(si.FitSpec):
+        note: str = ""
+
+    (fitted,) = si.fit_all(model, [Noted(task, note="x")], **tiny.QUICK)
+    mine = Mine(fitted.embedding, fitted.alpha, identity=fitted.identity)
+    mine.layers = "mine"
+    other = tiny.pair_of(tiny.plain_model("llama", 1)).model
+    expected = si.generate(other, ["cat"], fitted, allow_other_model=True)
+    assert si.generate(other, ["cat"], mine) == expected and mine.layers == "mine"
+
+
+def test_a_subclasss_file_opens_without_the_subclass(model, tmp_path):
+    plain = tiny.random_injection(model)
+    kind = type("Gone", (si.Injection,), {"hooks": lambda self, positions=None: []})
+    kind(plain.embedding, plain.alpha).save(tmp_path / "mine.safetensors")
+    assert type(kind.load(STORED / "fv-1.safetensors")) is si.FunctionVector
+    kind.__name__ = "Renamed"
+    with pytest.warns(UserWarning, match="without that class's hooks"):
+        assert si.Injection.load(tmp_path / "mine.safetensors").alpha.equal(plain.alpha)
+
+
+def test_a_run_ignores_settings_that_its_jobs_do_not_read(model, task, tmp_path):
+    unused = {"recipe": si.Recipe(head_budget=999), "baselines": si.Baselines(fv_layer=9)}
+    assert si.Run(tmp_path, model, limit=2, **unused).score([si.studies.Trial(task)])["n"][0] == 2
+
+
+def test_a_dict_of_inputs_gives_its_keys_answers(model):
+    assert si.generate(model, {"cat": "cats", "dog": "dogs"}) == si.generate(model, ["cat", "dog"])

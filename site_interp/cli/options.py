@@ -115,7 +115,7 @@ class RunOptions(FitOptions):
     def run_options(self) -> dict[str, Any]:
         """Those of `Run` that do not vary in a sweep."""
         fitting = {"limit": self.limit, "recipe": self.recipe, "baselines": self.baselines}
-        return self.loading() | self.engine() | fitting
+        return self.loading() | self.engine() | fitting | {"check_first": True}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,7 +71,11 @@ class Study(CompareOptions, HeadOptions):
             tasks=tasks,
             failures=failures,
         )
-        print(_accuracies(si.studies.hard_injection(run, tasks)))
+        print(
+            _accuracies(
+                si.studies.main_results(run, tasks, methods), si.studies.hard_injection(run, tasks)
+            )
+        )
         print(f"Recipe: {settings['Recipe']}\n")
         status = self.publish(sections, failures)
         print(f"Open {report}")
@@ -139,10 +143,12 @@ class Demo(Study):
         return super().execute()
 
 
-def _accuracies(scores: "pd.DataFrame") -> str:
-    rows = scores[scores["level"] != "kind"].replace(
-        {"task": {"": "(mean)"}, "method": {"soft": "SITE"}}
-    )
+def _accuracies(main: "pd.DataFrame", hard: "pd.DataFrame") -> str:
+    import pandas as pd
+
+    variants = hard[hard["method"].isin(["hard", "complement"])]
+    scores = pd.concat([main, variants]).drop_duplicates(["level", "task", "kind", "method"])
+    rows = scores[scores["level"] != "kind"].replace({"task": {"": "(mean)"}})
     text = rows["accuracy"].map("{:.0%}".format) + rows["exact_accuracy"].map(" ({:.0%})".format)
     cells = rows.assign(text=text.where(rows["n"] > 0, "failed"))
     table = cells.pivot(index="task", columns="method", values="text")

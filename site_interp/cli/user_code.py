@@ -17,8 +17,11 @@ def run_file(path: PathLike) -> types.ModuleType:
     path = to_path(path).resolve()
     try:
         source = path.read_bytes()
+        code = compile(source, path, "exec")
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from error
+    except (SyntaxError, ValueError) as error:
+        raise OptionError(f"{path} is not valid Python: {error}.") from error
     name = _PREFIX + digest(str(path), source)[:12]
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
@@ -26,7 +29,7 @@ def run_file(path: PathLike) -> types.ModuleType:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         try:
-            exec(compile(source, path, "exec"), vars(module))
+            exec(code, vars(module))
         except BaseException:
             del sys.modules[name]
             raise

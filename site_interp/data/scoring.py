@@ -3,14 +3,6 @@
 from dataclasses import dataclass
 
 from site_interp.data.task import Task
-from site_interp.errors import OptionError
-
-METRICS = ("accuracy", "exact_accuracy")
-
-
-def require_metric(metric: str) -> None:
-    if metric not in METRICS:
-        raise OptionError(f"metric must be 'accuracy' or 'exact_accuracy', not {metric!r}.")
 
 
 def answer_of(text: str) -> str:

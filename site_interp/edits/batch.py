@@ -44,7 +44,11 @@ class Change:
     def applied(self, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         """Computed in fp32 or better, and returned in x's dtype."""
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return self.apply(wide, **tensors, **self.constants).to(x.dtype)
+        fields = {  # gather, scatter and masks do not broadcast their indices
+            name: tensor if tensor.is_floating_point() else tensor.expand(len(x), *tensor.shape[1:])
+            for name, tensor in tensors.items()
+        }
+        return self.apply(wide, **fields, **self.constants).to(x.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +91,7 @@ class EditBatch:
     def hooks_for(self, tokens: TokenMap) -> list[NamedHook]:
         """For one pass, without the hooks that would do nothing in it."""
         active = [group for group in self._groups if len(group.covered(tokens))]
-        return [hook for group in active for hook in group.hooks(lambda x, hook: tokens)]
+        return [hook for group in active for hook in group.hooks(lambda x, hook: tokens, tokens)]
 
 
 def hooks_at_step(
@@ -160,7 +164,7 @@ class _Stacked(_Group):
             self._entries[name] = np.array([numbers[id(tensor)] for tensor in tensors])
         self._by_layer: dict[Any, dict[str, Sequence[Tensor]]] = {}
 
-    def hooks(self, locate: Locator) -> list[NamedHook]:
+    def hooks(self, locate: Locator, known: TokenMap | None = None) -> list[NamedHook]:
         def change(layer: int, x: Tensor, hook: Any) -> Tensor | None:
             tokens = locate(x, hook)
             return self._changed(x, layer, tokens) if len(self.covered(tokens)) else None
@@ -221,57 +225,55 @@ class _Foreign(_Group):
     def __init__(self, steps: Mapping[int, Intervention], count: int, model: Any) -> None:
         super().__init__(steps, count)
         self._model = model
-        start = torch.zeros(1, dtype=torch.long)
-        self._names = list(self._by_name(start, False) | self._by_name(start, True))
 
-    def hooks(self, locate: Locator) -> list[NamedHook]:
+    def hooks(self, locate: Locator, known: TokenMap | None = None) -> list[NamedHook]:
+        """Where the pass is `known`, the intervention is asked for hooks for that pass alone."""
+        if known is None:
+            start = torch.zeros(1, dtype=torch.long)
+            names = self._by_name(start, False) | self._by_name(start, True)
+        else:
+            names = {k: v for _, functions in self._parts(known) for k, v in functions.items()}
+
         def change(name: str, x: Tensor, hook: Any) -> Tensor:
-            tokens = locate(x, hook)
-            by_row = self.first.scope == "all" or tokens.after.shape[1] == 1
-            return (self._by_row if by_row else self._by_token)(name, x, hook, tokens)
+            return self._changed(name, x, hook, locate(x, hook))
 
-        return [(name, partial(change, name)) for name in self._names]
+        return [(name, partial(change, name)) for name in names]
 
-    def _by_row(self, name: str, x: Tensor, hook: Any, tokens: TokenMap) -> Tensor:
-        width = tokens.after.shape[1]
-        rows = np.unique(self.covered(tokens) // width)
-        for generated in (False, True):
-            chosen = rows[(tokens.after[rows, 0] > 0) == generated]
-            newest = (-tokens.after[chosen, 0]).clip(0, width - 1)
-            if len(chosen) == len(tokens.after):
-                return self._through(name, x, hook, tokens, newest, generated)
-            if len(chosen):
-                index = torch.from_numpy(chosen).to(x.device)
-                x = x.index_put(
-                    (index,), self._through(name, x[index], hook, tokens, newest, generated)
-                )
-        return x
-
-    def _by_token(self, name: str, x: Tensor, hook: Any, tokens: TokenMap) -> Tensor:
-        if x.shape[:2] != tokens.after.shape or name.endswith(("hook_pattern", "attn_scores")):
+    def _changed(self, name: str, x: Tensor, hook: Any, tokens: TokenMap) -> Tensor:
+        by_row = self._by_row(tokens)
+        has_two_positions = name.endswith(("hook_pattern", "attn_scores"))
+        if not by_row and (x.shape[:2] != tokens.after.shape or has_two_positions):
             raise OptionError(
                 f"{name} does not hold one activation for each token, so hooks on it cannot be "
                 "kept to their scope here. evaluate, generate and measure can run them."
             )
-        covered = self.covered(tokens)
-        flat = x.flatten(0, 1)
-        for generated in (False, True):
-            places = covered[(tokens.after.ravel()[covered] > 0) == generated]
-            if len(places):
-                index = torch.from_numpy(places).to(x.device)
-                rows = self._through(name, flat[index, None], hook, tokens, 0 * places, generated)
-                flat = flat.index_put((index,), rows[:, 0])
-        return flat.view_as(x)
+        rows = x if by_row else x.flatten(0, 1)[:, None]
+        for chosen, functions in self._parts(tokens):
+            whole = by_row and len(chosen) == len(tokens.after)
+            index = torch.from_numpy(chosen).to(x.device)
+            part = rows if whole else rows[index]
+            for function in functions.get(name, ()):
+                changed = function(part, hook=hook)
+                part = part if changed is None else changed
+            rows = part if whole else rows.index_put((index,), part)
+        return rows if by_row else rows.view_as(x)
 
-    def _through(
-        self, name: str, x: Tensor, hook: Any, tokens: TokenMap, newest: np.ndarray, generated: bool
-    ) -> Tensor:
-        if (self, generated) not in tokens.notes:
-            tokens.notes[self, generated] = self._by_name(torch.from_numpy(newest), generated)
-        for function in tokens.notes[self, generated].get(name, ()):
-            changed = function(x, hook=hook)
-            x = x if changed is None else changed
-        return x
+    def _by_row(self, tokens: TokenMap) -> bool:
+        return self.first.scope == "all" or tokens.after.shape[1] == 1
+
+    def _parts(self, tokens: TokenMap) -> list[tuple[np.ndarray, dict[str, list[Any]]]]:
+        """The rows that end a prompt and those that were generated, each with their hooks."""
+        if (self, "parts") not in tokens.notes:
+            width = tokens.after.shape[1] if self._by_row(tokens) else 1
+            rows = np.unique(self.covered(tokens) // width)
+            first = tokens.after.reshape(-1, width)[:, 0]
+            parts = []
+            for generated in (False, True):
+                if len(chosen := rows[(first[rows] > 0) == generated]):
+                    newest = torch.from_numpy((-first[chosen]).clip(0, width - 1))
+                    parts.append((chosen, self._by_name(newest, generated)))
+            tokens.notes[self, "parts"] = parts
+        return tokens.notes[self, "parts"]
 
     def _by_name(self, newest: Tensor, generated: bool) -> dict[str, list[Callable[..., Any]]]:
         found = defaultdict(list)

@@ -21,7 +21,7 @@ def chain(*edits: Intervention | None) -> Edit:
         both = si.chain(injection, si.ScaleMLPs(gate=gate))
 
     Each keeps its own point and scope, and a None is skipped. Those that state a template must
-    state the same one.
+    state the same one. The result has its members in `edits`.
     """
     return Chain(edits)
 
@@ -42,17 +42,22 @@ class Chain(Edit):
         self._record = Record(template_of(edits), identity)
 
     @property
+    def edits(self) -> tuple[Any, ...]:
+        return tuple(self._edits)
+
+    @property
     def runs_alone(self) -> bool:
         return any(map(runs_alone, self._edits))
 
-    @property
-    def layers(self) -> tuple[int, ...]:
-        return tuple(
-            sorted({layer for edit in self._edits for layer in getattr(edit, "layers", ())})
-        )
+    def _blocks(self) -> tuple[int, ...]:
+        edits = [edit for edit in self._edits if isinstance(edit, Edit)]
+        return tuple(sorted({layer for edit in edits for layer in edit._blocks()}))
 
     def hooks(self, positions: Positions = None) -> list[Hook]:
-        return [hook for edit in self._edits for hook in edit.hooks(positions)]
+        found = (
+            e.hooks(positions) if runs_alone(e) else Edit.hooks(e, positions) for e in self._edits
+        )
+        return [hook for hooks in found for hook in hooks]
 
     def _members(self) -> list[Any]:
         return self._edits

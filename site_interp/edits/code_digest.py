@@ -3,7 +3,7 @@
 A function counts with its bytecode, its defaults, its closure and the globals that it names, and
 so on through the user's other functions, classes and modules. Comments and line numbers do not
 count, and no source file is needed, so it works in a notebook. Installed libraries count by name.
-Files that the code opens do not count.
+Files that the code opens, and environment variables, do not count.
 """
 
 import dis
@@ -28,6 +28,9 @@ from torch import Tensor, nn
 from site_interp.files import digest
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")})
+_FRAMEWORKS = ("torch", "numpy", "pandas", "scipy", "transformers", "transformer_lens")
+_PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, types.EllipsisType)
+_MODULE_PARTS = frozenset(vars(nn.Module()))
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 
@@ -54,20 +57,17 @@ def _package(value: object) -> str:
 
 class _Walk:
     def __init__(self, root: object) -> None:
-        self._home = _package(root)  # the user's, even if it is installed
+        # The package that the root comes from counts as the user's, even if it is installed.
+        self._home = _package(root) if _package(root) not in _FRAMEWORKS else ""
         self._seen: dict[int, tuple[int, object]] = {}
         self.modules: set[str] = set()
 
     def describe(self, value: Any) -> Any:
         """As JSON values."""
-        if (
-            value is None
-            or value is Ellipsis
-            or isinstance(value, bool | int | float | complex | str | bytes)
-        ):
+        if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, Tensor):
-            flat = value.detach().cpu().contiguous().reshape(-1)
+            flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
             return [
                 str(value.dtype),
                 list(value.shape),
@@ -96,7 +96,7 @@ class _Walk:
             members = {k: v for k, v in vars(value).items() if not _is_bookkeeping(k, v)}
             return [value.__name__, self.describe(value.__bases__), self._sorted(members)]
         if isinstance(value, types.ModuleType):
-            return "a module"  # the names that are read from it are followed by the reader
+            return self._sorted({k: v for k, v in vars(value).items() if not k.startswith("__")})
         if isinstance(value, staticmethod | classmethod):
             return self.describe(value.__func__)
         if isinstance(value, property | functools.cached_property):
@@ -105,25 +105,32 @@ class _Walk:
             return self.describe((value.__func__, value.__self__))
         if isinstance(value, nn.Module):
             module = getattr(value, "original_model", value)
-            plain = {k: v for k, v in vars(value).items() if not k.startswith("_")}
-            settings = self._sorted(plain) if self._is_users(type(value)) else None
-            parts = tuple(type(part) for part in module.modules())
-            return [settings, self.describe((parts, *module.parameters(), *module.buffers()))]
-        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            parts = tuple((type(part), self._settings(part)) for part in module.modules())
+            return self.describe((parts, *module.parameters(), *module.buffers()))
+        users = self._is_users(type(value))
+        if callable(value) and not users and "__wrapped__" in getattr(value, "__dict__", ()):
             return self.describe(value.__wrapped__)
-        if isinstance(value, list):
-            return list(map(self.describe, value))
-        if isinstance(value, Mapping):
-            return [self.describe(item) for item in value.items()]
+        if isinstance(value, list | Mapping):
+            items = tuple(value.items() if isinstance(value, Mapping) else value)
+            return self.describe(
+                (items, type(value), getattr(value, "__dict__", 0) if users else 0)
+            )
         if isinstance(value, pd.DataFrame | pd.Series):
             return value.to_csv()
         return self._object(value)
+
+    def _settings(self, module: nn.Module) -> tuple[Any, ...]:
+        """A module's attributes beside its tensors. Of a library's, the plain, public ones."""
+        found = {k: v for k, v in vars(module).items() if k not in _MODULE_PARTS}
+        if not self._is_users(type(module)):
+            found = {k: v for k, v in found.items() if k[0] != "_" and isinstance(v, _PLAIN)}
+        return tuple(sorted(found.items(), key=lambda item: item[0]))
 
     def _object(self, value: Any) -> Any:
         """By what pickle would keep of it."""
         try:
             reduced: Any = value.__reduce_ex__(4)
-        except (TypeError, pickle.PicklingError):  # a file, a lock or the like, which has no value
+        except (TypeError, RuntimeError, pickle.PicklingError):  # a file, a lock or the like
             return self.describe(type(value))
         if isinstance(reduced, str):
             return reduced
@@ -139,24 +146,20 @@ class _Walk:
         for name, cell in cells:
             with suppress(ValueError):  # not yet assigned
                 scope[name] = cell.cell_contents
-        # A list that is only ever appended to is a log, and cannot change a result.
-        read = {
-            step.argval: scope[step.argval]
-            for step, following in itertools.pairwise(steps)
-            if step.opname in _LOADS and step.argval in scope and following.argval != "append"
-        }
-        for name in {step.argval for step in steps if step.opname == "IMPORT_NAME"}:
-            if module := self._users_module(name):
-                read[f"import {name}"] = module
-        attributes = {step.argval for step in steps if isinstance(step.argval, str)}
-        modules = [(k, v) for k, v in read.items() if inspect.ismodule(v) and self._is_users(v)]
-        for path, module in modules:
-            for name in sorted(attributes & vars(module).keys() - set(path.split("."))):
-                read[f"{path}.{name}"] = member = vars(module)[name]
-                if inspect.ismodule(member) and self._is_users(member):
-                    modules.append((f"{path}.{name}", member))
+        read = {}
+        for step, following in itertools.pairwise(steps):
+            if step.opname == "IMPORT_NAME" and (module := self._users_module(step.argval)):
+                read[f"import {step.argval}"] = module
+            if step.opname not in _LOADS or step.argval not in scope:
+                continue
+            value = scope[step.argval]
+            member = following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+            if inspect.ismodule(value) and self._is_users(value) and member in vars(value):
+                read[f"{step.argval}.{member}"] = vars(value)[member]  # and not all of the module
+            elif not (type(value) is list and member == "append"):  # a log cannot change a result
+                read[step.argval] = value
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
-        return [self.describe((function.__code__, defaults)), self._sorted(read)]
+        return [self.describe((function.__code__, defaults, vars(function))), self._sorted(read)]
 
     def _sorted(self, members: Mapping[str, Any]) -> Any:
         return [[name, self.describe(members[name])] for name in sorted(members, key=str)]

@@ -1,5 +1,6 @@
 """What an edit's class declares, and the checks of that against the class and against a model."""
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ def declaration_of(kind: type, base: type) -> Declaration:
     annotations: dict[str, Any] = {}
     for parent in reversed(kind.__mro__):
         if parent is not base and issubclass(parent, base):
-            annotations |= inspect.get_annotations(parent)
+            annotations |= _annotations(parent)  # type: ignore[arg-type]
     fields = {
         key: value
         for key, value in annotations.items()
@@ -77,26 +78,40 @@ def try_change(owner: str, change: Change, features: tuple[int, ...], device: to
     layers = [change.layers[i % len(change.layers)] for i in range(len(x))]
     tensors = {name: tensor.detach()[layers].to(device) for name, tensor in change.tensors.items()}
 
-    def call(tokens: slice) -> Tensor:
-        return change.applied(x[tokens].clone(), {k: v[tokens].clone() for k, v in tensors.items()})
+    def call(tokens: slice, entries: slice) -> Tensor:
+        fields = {name: tensor[entries].clone() for name, tensor in tensors.items()}
+        result = change.applied(x[tokens].clone(), fields)
+        if not all(torch.equal(fields[name], tensors[name][entries]) for name in fields):
+            raise ValueError("it changes a field in place")
+        return result
 
     shapes = "".join(f", {name} {list(tensor.shape)}" for name, tensor in tensors.items())
     problem = f"{owner}.apply, given x {list(x.shape)}{shapes} (3 tokens, and no layer axis),"
+    every = slice(None)
+    each = [slice(i, i + 1) for i in range(len(x))]
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            together = call(slice(None))
-            steady = torch.equal(together, call(slice(None)))  # or else it draws noise
-            alone = [call(slice(i, i + 1)) for i in range(len(x))]
+            together = call(every, every)
+            steady = torch.equal(together, call(every, every))  # or else it draws noise
+            pairs = [(together, [call(one, one) for one in each])]
+            problem += " or fields with one row for all tokens,"
+            pairs.append((call(every, each[0]), [call(one, each[0]) for one in each]))
     except (RuntimeError, TypeError, IndexError, AttributeError, ValueError) as error:
         raise OptionError(f"{problem} fails: {error}") from error
-    if together.shape != x.shape or any(token.shape != x[:1].shape for token in alone):
-        raise OptionError(f"{problem} must return x's shape, not {list(together.shape)}.")
-    if (
-        steady
-        and not (together - torch.cat(alone)).norm() <= 1e-3 * together.norm() + 1e-6
-        and together.norm().isfinite()
-    ):
-        raise OptionError(f"{problem} mixes the tokens. Index and reduce from the last axis.")
+    for whole, alone in pairs:
+        if whole.shape != x.shape or any(token.shape != x[:1].shape for token in alone):
+            raise OptionError(f"{problem} must return x's shape, not {list(whole.shape)}.")
+        if steady and (whole - torch.cat(alone)).norm() > 1e-3 * whole.norm() + 1e-6:
+            raise OptionError(f"{problem} mixes the tokens. Index and reduce from the last axis.")
+
+
+@functools.lru_cache(maxsize=64)
+def _annotations(kind: type) -> dict[str, Any]:
+    """Those that are text are evaluated where they can be, so that an alias of Tensor is seen."""
+    try:
+        return inspect.get_annotations(kind, eval_str=True)
+    except NameError:
+        return inspect.get_annotations(kind)
 
 
 def _axes(annotation: Any) -> tuple[str, ...] | None:

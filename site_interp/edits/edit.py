@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.edits.attaching import attached
 from site_interp.edits.batch import Change, one_pass_hooks
-from site_interp.edits.checking import check_edits
+from site_interp.edits.checking import check_edits, require_suited
 from site_interp.edits.code_digest import code_digest, is_built_in
 from site_interp.edits.declaration import declaration_of, require_apply, require_axes
 from site_interp.edits.edit_files import EDIT_FORMAT, class_note, read_edit_file, restored
@@ -22,7 +23,7 @@ from site_interp.edits.points import axis_sizes, usual_name
 from site_interp.edits.protocol import Hook, Positions, Scope, require_scope
 from site_interp.edits.record import Record
 from site_interp.edits.tensor_file import write_tensors
-from site_interp.errors import ModelMismatchError, OptionError, require_count
+from site_interp.errors import ModelMismatchError, OptionError, require_count, require_flag
 from site_interp.files import PathLike
 from site_interp.hub import located
 
@@ -77,6 +78,8 @@ class Edit:
                 f"but got {list(fields)}."
             )
         for name in constants:
+            if isinstance(given[name], np.generic):
+                given[name] = given[name].item()
             if not isinstance(given[name], _PLAIN):
                 raise OptionError(
                     f"{kind.__name__}.{name} must hold a number, text or None, or be annotated as "
@@ -91,6 +94,8 @@ class Edit:
         self._tensors = {
             name: _field(f"{kind.__name__}.{name}", given[name], axes[name]) for name in axes
         }
+        if layers is None and kind.layers is not Edit.layers:
+            layers = self.layers
         self._layers = None if layers is None else _layer_numbers(layers)
         self._record = Record(None if template is None else to_template(template))
         require_scope(self.scope, kind.__name__)
@@ -128,8 +133,11 @@ class Edit:
     @property
     def layers(self) -> tuple[int, ...]:
         """The blocks that it acts in."""
-        depth = max(map(len, self._tensors.values()), default=0)
-        return tuple(range(depth)) if self._layers is None else self._layers
+        return vars(self)["layers"] if "layers" in vars(self) else self._blocks()
+
+    @layers.setter
+    def layers(self, value: Any) -> None:
+        vars(self)["layers"] = value  # a subclass of Injection may use the name for its own ends
 
     @property
     def identity(self) -> ModelIdentity | None:
@@ -165,7 +173,9 @@ class Edit:
 
     def check_model(self, model: Any, *, allow_other_model: bool = False) -> None:
         """Refuse a model that it does not fit and, unless allowed, one with other weights."""
-        check_edits([self], model, allow_other_model)
+        require_flag("allow_other_model", allow_other_model or False)
+        check_edits([m for m in self._members() if m is not self], model, allow_other_model)
+        require_suited([self], model, allow_other_model)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. It holds the fields, and no code."""
@@ -195,8 +205,8 @@ class Edit:
                 or getattr(tensor, "shape", None) != self._tensors[name].shape
             ):
                 raise OptionError(f"{self!r} has no tensor field {name} of that shape.")
-        other = self._with_tensors(**{name: tensor.clone() for name, tensor in fields.items()})
-        return other.with_record(recipe={}, history=None)
+        copies = {k: _field(f"{type(self).__name__}.{k}", v, None) for k, v in fields.items()}
+        return self._with_tensors(**copies).with_record(recipe={}, history=None)
 
     def with_record(self, **record: Any) -> Self:
         """A copy with another `template`, `identity`, `recipe` or `history`."""
@@ -215,8 +225,12 @@ class Edit:
         constants = {k: getattr(self, k) for k in declaration_of(kind, Edit).constants}
         apply = kind.apply  # type: ignore[attr-defined]
         return Change(
-            apply, usual_name(self.point), self.scope, self._tensors, constants, self.layers
+            apply, usual_name(self.point), self.scope, self._tensors, constants, self._blocks()
         )
+
+    def _blocks(self) -> tuple[int, ...]:
+        depth = max(map(len, self._tensors.values()), default=0)
+        return tuple(range(depth)) if self._layers is None else self._layers
 
     def _members(self) -> list[Any]:
         """The edits and interventions that it applies, in order."""
@@ -227,9 +241,9 @@ class Edit:
         sizes = axis_sizes(model)
         for field_name, axes in declaration_of(type(self), Edit).axes.items():
             require_axes(f"{name}.{field_name}", self._tensors[field_name], axes, sizes)
-        if max(self.layers, default=0) >= sizes["layer"]:
+        if max(self._blocks(), default=0) >= sizes["layer"]:
             raise ModelMismatchError(
-                f"{name} acts in block {max(self.layers)}, but the model has {sizes['layer']}."
+                f"{name} acts in block {max(self._blocks())}, but the model has {sizes['layer']}."
             )
 
     def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -260,7 +274,7 @@ class Edit:
 
     def __repr__(self) -> str:
         fields = [f"{name}={list(tensor.shape)}" for name, tensor in self._tensors.items()]
-        fields += [f"layers={list(self.layers)}"] * (self._layers is not None)
+        fields += [f"layers={list(self._blocks())}"] * (self._layers is not None)
         return f"{type(self).__name__}({', '.join([*fields, f'scope={self.scope!r}'])})"
 
 

@@ -26,7 +26,8 @@ def read_edit_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if kind == "edit":
         return read_tensors(path, "edit", EDIT_FORMAT)
     tensors, details = read_tensors(path, "injection", INJECTION_FORMAT)
-    return tensors, {"class": "FunctionVector" if "vector" in tensors else "Injection"} | details
+    plain = "FunctionVector" if "vector" in tensors else "Injection"
+    return tensors, {"class": plain, "plain_class": plain} | details
 
 
 def restored(
@@ -34,7 +35,20 @@ def restored(
 ) -> Any:
     """The edit of a file, for a caller who `asked` for this class of edit."""
     try:
-        kind = _class_of(asked, base, path, details["class"], details.get("code"))
+        name = details["class"]
+        code = details.get("code")
+        plain = details.get("plain_class")
+        if plain and name not in [kind.__name__ for kind in _descendants(base)]:
+            warnings.warn(
+                f"{path} was saved by a subclass, {name!r:.60}, that is not defined here. It is "
+                f"read as a plain {plain}, without that class's hooks.",
+                stacklevel=3,
+            )
+            name = plain
+            code = None
+        if plain == "FunctionVector" and hasattr(asked, "alpha") and not hasattr(asked, "vector"):
+            asked = base  # any kind of Injection opens one
+        kind = _class_of(asked, base, path, name, code)
         return kind._from_stored(tensors, details)
     except (KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{path} is damaged: {error!r}.") from error

@@ -48,7 +48,7 @@ class FunctionVector(Injection):
     @property
     def layer(self) -> int:
         """The block to whose output the vector is added."""
-        return self.layers[0]
+        return self._blocks()[0]
 
     @property
     def indirect_effect(self) -> Float[Tensor, "layer head"]:
@@ -66,7 +66,7 @@ class FunctionVector(Injection):
 
     def _change(self) -> Change:
         vector = self._tensors["vector"].expand(len(self._alpha), -1)
-        return Change(shift, BLOCK_OUT, self.scope, {"vector": vector}, {}, self.layers)
+        return Change(shift, BLOCK_OUT, self.scope, {"vector": vector}, {}, self._blocks())
 
     def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, details = super()._stored()

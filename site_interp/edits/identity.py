@@ -8,7 +8,7 @@ Quantised weights are too coarse to compare, and are left out.
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class ModelIdentity:
     shape: tuple[int, ...]
     """Layers, heads and d_head."""
     sample: tuple[float, ...]
-    blocks: tuple[Samples, ...] = ()
+    blocks: tuple[Samples, ...] = field(default=(), compare=False)
     """For each block, a few values of each weight. Files of earlier releases have none."""
 
     @classmethod

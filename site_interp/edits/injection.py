@@ -1,6 +1,7 @@
 """A task embedding with its gates."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -45,7 +46,8 @@ class Injection(Edit):
         injection.save("antonym.safetensors")
 
     It is an `Edit`, and so immutable: properties return copies, and methods return new injections.
-    With `method="mtv"` it changes every generated token too.
+    With `method="mtv"` it changes every generated token too. It holds no gradients: to fit gates
+    in your own way, give `fit_edit` a `ReplaceHeads`.
     """
 
     point = HEADS
@@ -152,24 +154,38 @@ class Injection(Edit):
         return [head_name(layer, head) for layer, head in (self._alpha > 0.5).nonzero().tolist()]
 
     def hooks(self, positions: Positions = None) -> list[Hook]:
-        """Hooks for ONE forward pass, at each row's position (by default its last real token)."""
+        """Hooks for ONE forward pass, at each row's position (by default its last real token).
+
+        Whatever the method, they change no later token.
+        """
+        if not self._is_usual:
+            return super().hooks(positions)
         return injection_hooks(self._embedding, self._alpha, positions=positions)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
         write_tensors(path, "injection", INJECTION_FORMAT, *self._stored())
 
+    @property
+    def _apply(self) -> Any:
+        """A subclass's `apply`, unless that is an ordinary method, which is for something else."""
+        found = inspect.getattr_static(type(self), "apply")
+        return type(self).apply if isinstance(found, staticmethod | classmethod) else blend
+
     def _change(self) -> Change:
-        return Change(type(self).apply, self.point, self.scope, self._tensors, {}, self.layers)
+        return Change(self._apply, self.point, self.scope, self._tensors, {}, self._blocks())
 
     def _check_shape(self, model: Any) -> None:
         require_shape(model, tuple(self._embedding.shape))
 
     @property
+    def _is_usual(self) -> bool:
+        return self.scope == _SCOPES[self._method] and self._apply is blend and self.point == HEADS
+
+    @property
     def _is_plain(self) -> bool:
         """Whether its tensors alone say what it does, as they do unless a subclass changes that."""
-        usual = self.scope == _SCOPES[self._method] and type(self).apply is blend
-        return usual and self.point == HEADS and not self.runs_alone
+        return self._is_usual and not self.runs_alone
 
     def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {name: tensor.clone() for name, tensor in self._tensors.items()}

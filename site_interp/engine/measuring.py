@@ -18,7 +18,7 @@ from site_interp.edits.checking import check_edits, template_of
 from site_interp.edits.protocol import Intervention
 from site_interp.engine.evaluation import decoded_answers, verdicts
 from site_interp.engine.jobs import running
-from site_interp.engine.metrics import METRICS_OF_LOGITS, require_finite
+from site_interp.engine.metrics import METRICS_OF_LOGITS, metric_name, require_finite
 from site_interp.engine.questions import Questions
 from site_interp.engine.scores import score_items
 from site_interp.errors import OptionError
@@ -77,7 +77,7 @@ def measure(
         )
         values = metric_table(model, questions, listed, metric)
     table = pd.DataFrame(values.double().numpy().T, columns=list(edits)).rename_axis("item")
-    return table if by_item else table.mean().rename(getattr(metric, "__name__", metric))
+    return table if by_item else table.mean().rename(metric_name(metric))
 
 
 def metric_table(
@@ -86,8 +86,8 @@ def metric_table(
     edits: Sequence[Intervention | None],
     metric: str | Callable[..., Any],
 ) -> Float[Tensor, "edit item"]:
-    if metric in _SETTLED:
-        found = verdicts(model, questions, edits, [_SETTLED[metric]] * len(edits))  # type: ignore[index]
+    if isinstance(metric, str) and metric in _SETTLED:
+        found = verdicts(model, questions, edits, [_SETTLED[metric]] * len(edits))
         return torch.from_numpy(found[int(metric == "exact_accuracy")]).float()
     function = METRICS_OF_LOGITS.get(metric) if isinstance(metric, str) else metric
     if not callable(function):
@@ -96,7 +96,12 @@ def metric_table(
     if takes(function, "answer"):
         targets = [scorer.target for scorer in questions.scorers()]
         answers = decoded_answers(model, questions, edits)
-        return torch.tensor([list(map(float, map(function, texts, targets))) for texts in answers])
+        if not takes(function, "target"):
+            raise OptionError("A metric of the decoded `answer` must also take `target`.")
+        pairs = (zip(texts, targets, strict=True) for texts in answers)
+        return torch.tensor(
+            [[float(function(answer=a, target=t)) for a, t in row] for row in pairs]
+        )
     if any(edit is not None and edit.scope == "generated" for edit in edits):
         warnings.warn(
             "This metric is read at the last prompt token, where an edit whose scope is "

@@ -32,6 +32,10 @@ def kl(logits: Logits, targets: Int[Tensor, " token"], plain: Logits) -> Float[T
 METRICS_OF_LOGITS: dict[str, Metric] = {"nll": nll, "kl": kl}
 
 
+def metric_name(metric: str | Metric) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+
+
 def metric_values(
     metric: Metric, logits: Logits, targets: Sequence[int], **offered: Any
 ) -> Float[Tensor, " token"]:

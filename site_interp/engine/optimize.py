@@ -21,8 +21,9 @@ Params = dict[str, Tensor]
 Losses = Float[Tensor, "*problem"]
 NO_GRADIENT = (
     "The loss does not depend on params: they got no gradient. Do the hooks use them, and does the "
-    "loss run the model through those hook points? A quantised model that has run outside "
-    "site-interp may have lost its backward pass; load it with load_model."
+    "loss run the model through those hook points? An Injection holds no gradients, so use "
+    "ReplaceHeads. A quantised model that has run outside site-interp "
+    "may have lost its backward pass; load it with load_model."
 )
 
 

@@ -99,7 +99,7 @@ def prefilled(
                 for row in rows:
                     row.path = paths[row.prefix]
                 with tree.scratch():
-                    yield tree, sorted(rows, key=lambda row: row.prompt)
+                    yield tree, sorted(rows, key=lambda row: row.prefix)
 
     def cut_up(rows: list[Row]) -> Prefilled:
         sizes = [row.size for row in rows]

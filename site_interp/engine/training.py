@@ -27,7 +27,7 @@ from site_interp.edits.edit import Edit
 from site_interp.edits.record import fit_record
 from site_interp.engine.jobs import running
 from site_interp.engine.memory import within_memory
-from site_interp.engine.metrics import Metric, nll
+from site_interp.engine.metrics import Metric, metric_name, nll
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks, require_params
 from site_interp.engine.questions import Item
 from site_interp.engine.rows import Reading, Row, prefilled
@@ -182,7 +182,7 @@ def fit_edit(
         history, best_step = problem_history(fitted, 0)
         settings = drawing | {
             "lr": lr,
-            "loss": getattr(loss, "__name__", loss),
+            "loss": metric_name(loss),
             "best_step": best_step,
         }
         record = fit_record(model, task, prompts, seed, settings)

@@ -119,7 +119,8 @@ def filled(
         "template": to_template(template if fit.template is None else fit.template),
         "seed": int(seed if fit.seed is None else fit.seed),
     }
-    return FilledFit(**vars(fit) | settings)
+    given = {field.name: getattr(fit, field.name) for field in dataclasses.fields(Fit)}
+    return FilledFit(**given | settings)
 
 
 def split_options(method: Any, options: Mapping[str, Any]) -> tuple[Method, Recipe]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.edit import Edit
@@ -63,7 +64,8 @@ class Method:
     def with_options(self, **options: Any) -> "Method":
         """The method with other values of its own settings."""
         require_known(options, self.options, self.label)
-        return dataclasses.replace(self, options={**self.options, **options})
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
+        return dataclasses.replace(self, options={**self.options, **plain})
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """Every setting that it reads."""

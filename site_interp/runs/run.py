@@ -41,7 +41,8 @@ class Run:
     `model` is a name or folder, loaded only if something must be computed, or a bridge. The
     options from `device` to `quantization` are those of `load_model`. A result is keyed by all that
     decides it, so runs with any settings, and several processes, can share a folder. A task that
-    fails is listed in `failures`, and the others go on.
+    fails is listed in `failures`, and the others go on. With `check_first`, a setting that the
+    model's shape rules out is refused before the weights load, and not when a fit needs it.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Run:
         quantization: str | None = None,
         token_budget: int = TOKEN_BUDGET,
         progress: bool = True,
+        check_first: bool = False,
     ) -> None:
         require_count("seed", seed, 0)
         require_count("shared_steps", shared_steps, 0)
@@ -78,6 +80,7 @@ class Run:
         self.shared_steps = shared_steps
         self.baselines = baselines or Baselines()
         self.template = to_template(template)
+        self._check_first = check_first
         opened = Folder(folder)
         placing = {"device": device, "device_map": device_map, "max_memory": max_memory}
         loading = placing | {"dtype": dtype, "quantization": quantization}
@@ -159,8 +162,9 @@ class Run:
         return f"Run({str(self.store.folder.root)!r}, {self.model_name!r}, seed={self.seed})"
 
     def _check_shape(self, layers: int, heads: int) -> None:
-        self.recipe.check_shape(layers, heads)
-        self.baselines.check_shape(layers, heads)
+        if self._check_first:
+            self.recipe.check_shape(layers, heads)
+            self.baselines.check_shape(layers, heads)
 
     def _checked(self) -> Store:
         self.store.source.refresh()

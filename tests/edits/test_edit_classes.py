@@ -4,9 +4,12 @@ import dataclasses
 import json
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from safetensors import safe_open
 from torch import Tensor
@@ -260,6 +263,8 @@ def declared(**members):
         ({"apply": staticmethod(lambda x, gate: x[..., :1])}, {}, "must return x's shape"),
         ({"apply": staticmethod(lambda x, gate: x - x.mean(0))}, {}, "mixes the tokens"),
         ({"apply": staticmethod(lambda x, gate: None)}, {}, "apply"),
+        ({"apply": staticmethod(lambda x, gate: x * gate.mul_(2)[..., None])}, {}, "in place"),
+        ({"apply": staticmethod(lambda x, gate: x * gate.view(len(x), 1))}, {}, "one row for all"),
         ({"__annotations__": {}}, {}, "annotated fields"),
         ({"__annotations__": {"layers": Tensor}}, {}, "is taken"),
         ({}, {"gate": torch.ones(3)}, r"must be \[layer=2\], but its shape is \[3\]"),
@@ -296,3 +301,65 @@ def test_other_slips_are_named(model, reference, task):
     with pytest.raises(si.OptionError, match='loss="answer"'):
         make = lambda p: si.ScaleMLPs(gate=p["s"], scope="generated")  # noqa: E731
         si.fit_edit(model, task, make=make, params={"s": torch.ones(2)})
+
+
+def test_a_subclass_of_injection_is_the_same_under_hooks_and_attach(model, reference):
+    def add(z, embedding, alpha):
+        return z + alpha[..., None] * embedding
+
+    usual, tokens = tiny.random_injection(model), reference.tokens("Q: garden\nA:")
+    for members in ({"apply": staticmethod(add)}, {"scope": "all"}):
+        mine = type("Mine", (si.Injection,), members)(usual.embedding, usual.alpha)
+        found, other = (model.run_with_hooks(tokens, fwd_hooks=e.hooks()) for e in (mine, usual))
+        with mine.attach(reference.model):
+            close(reference.model(tokens).logits, found)
+        assert (found - other).abs().max() > 0.1
+
+
+def test_a_chains_hooks_follow_each_members_scope(model, reference):
+    usual, tokens = tiny.random_injection(model), reference.tokens("Q: garden\nA:")
+    masked = si.Injection(usual.embedding, usual.alpha, method="mtv")
+    same = si.ReplaceHeads(value=usual.embedding, gate=usual.alpha, scope="from_last_prompt")
+    chain = si.chain(masked)
+    close(*(model.run_with_hooks(tokens, fwd_hooks=edit.hooks(2)) for edit in (chain, same)))
+    assert chain.edits == (masked,)
+
+
+Indices = Tensor
+
+
+def test_index_fields_aliases_and_layers_in_the_class(model, task):
+    class Drop(si.Edit):
+        point, layers = "hook_resid_post", (0,)
+        where: "Indices"
+        fill: float
+
+        @staticmethod
+        def apply(x, where, fill):
+            return x.scatter(-1, where, fill)
+
+    edit = Drop(where=torch.arange(20).view(2, 10), fill=np.float32(0))
+    keep = (torch.arange(32) >= 10).float().expand(2, -1)
+    same = Bend(point="hook_resid_post", layers=[0], gain=keep, bias=0 * keep)
+    close(nll(model, task, edit), nll(model, task, same))
+    close(*nll(model, task, edit, same))
+
+
+def test_any_callable_is_a_metric(model, task):
+    @dataclasses.dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, logits, targets):
+            return self.factor * F.cross_entropy(logits, targets, reduction="none")
+
+    class Unedited(torch.nn.Module):
+        def forward(self, logits, targets, plain):
+            return F.cross_entropy(plain, targets, reduction="none")
+
+    module = torch.nn.CrossEntropyLoss(reduction="none")
+    for metric in (Scaled(1), Unedited(), module, partial(F.cross_entropy, reduction="none")):
+        found = si.measure(model, task, {"plain": None}, metric=metric, limit=4)["plain"]
+        assert found == pytest.approx(nll(model, task, None).item(), abs=1e-4)
+    found = si.measure(model, task, {0: None}, metric=lambda target, answer: len(target), limit=1)
+    assert found[0] == len(task.test[0].output)

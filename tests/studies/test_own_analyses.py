@@ -48,6 +48,7 @@ def test_a_users_file_joins_the_study(flags, tmp_path, capsys):
         (SOURCE.replace('"no_mlps"', '"../up"'), "letters, digits"),
         (SOURCE.replace(".assign(seeds=seeds)", ".to_dict()"), "one or more DataFrames"),
         ("", "defines no Analysis"),
+        ("def (", "not valid Python"),
     ):
         file.write_text(source)
         assert main(args) == 1 and cause in capsys.readouterr().err

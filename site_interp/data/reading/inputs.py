@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ def read_inputs(source: Any, reading: ReadOptions, lines: bool = False) -> list[
         raise OptionError(
             f"inputs must be a list of strings, a table or a pathlib.Path, not {source!r:.60}."
         )
+    if isinstance(source, Mapping) and all(isinstance(v, str | Number) for v in source.values()):
+        source = list(source)  # inputs with their answers, and no columns
     if not any(hasattr(source, mark) for mark in ("keys", "features")) or hasattr(source, "dtype"):
         source = list(source)
         if all(isinstance(text, str) for text in source):
