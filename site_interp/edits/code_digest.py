@@ -173,7 +173,7 @@ class _Walk:
         package = _package(value)
         if package == "site_interp" or package in sys.stdlib_module_names:
             return False
-        if package != self._home and not _is_users_file(
+        if package not in (self._home, "__main__") and not _is_users_file(
             getattr(sys.modules.get(package), "__file__", None)
         ):
             return False
