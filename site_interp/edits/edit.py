@@ -23,7 +23,7 @@ from site_interp.edits.points import axis_sizes, usual_name
 from site_interp.edits.protocol import Hook, Positions, Scope, require_scope
 from site_interp.edits.record import Record
 from site_interp.edits.tensor_file import write_tensors
-from site_interp.errors import ModelMismatchError, OptionError, require_count, require_flag
+from site_interp.errors import ModelMismatchError, OptionError, require_count
 from site_interp.files import PathLike
 from site_interp.hub import located
 
@@ -173,7 +173,6 @@ class Edit:
 
     def check_model(self, model: Any, *, allow_other_model: bool = False) -> None:
         """Refuse a model that it does not fit and, unless allowed, one with other weights."""
-        require_flag("allow_other_model", allow_other_model or False)
         check_edits([m for m in self._members() if m is not self], model, allow_other_model)
         require_suited([self], model, allow_other_model)
 

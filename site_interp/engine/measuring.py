@@ -94,10 +94,10 @@ def metric_table(
         names = ", ".join([*_SETTLED, *METRICS_OF_LOGITS])
         raise OptionError(f"metric must be one of {names}, or a function; got {metric!r}.")
     if takes(function, "answer"):
-        targets = [scorer.target for scorer in questions.scorers()]
-        answers = decoded_answers(model, questions, edits)
         if not takes(function, "target"):
             raise OptionError("A metric of the decoded `answer` must also take `target`.")
+        targets = [scorer.target for scorer in questions.scorers()]
+        answers = decoded_answers(model, questions, edits)
         pairs = (zip(texts, targets, strict=True) for texts in answers)
         return torch.tensor(
             [[float(function(answer=a, target=t)) for a, t in row] for row in pairs]
