@@ -9,7 +9,7 @@ import torch
 
 from site_interp.engine import optimize, training
 from site_interp.methods import site
-from site_interp.models.few_rows import split_products
+from site_interp.models.products import fast_products
 
 STAGES = {
     "embeddings": (site, "task_embeddings"),
@@ -58,5 +58,5 @@ def products_alone(module, rows, steps=400):
         outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         torch.autograd.grad(outputs, inputs, outputs)
 
-    with split_products(module):
+    with fast_products(module):
         return steps * sorted(timed(step)[0] for _ in range(11))[5]

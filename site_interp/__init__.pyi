@@ -25,6 +25,7 @@ from .edits.hooks import inject_hook as inject_hook
 from .edits.hooks import injection_hooks as injection_hooks
 from .edits.injection import Injection as Injection
 from .edits.protocol import Intervention as Intervention
+from .edits.tuned_injection import TunedInjection as TunedInjection
 from .engine.capturing import capture as capture
 from .engine.capturing import capture_heads as capture_heads
 from .engine.capturing import task_embedding as task_embedding
@@ -32,11 +33,11 @@ from .engine.checking import Check as Check
 from .engine.checking import check as check
 from .engine.evaluation import Evaluation as Evaluation
 from .engine.evaluation import evaluate as evaluate
+from .engine.fitting import fit_edit as fit_edit
 from .engine.generation import generate as generate
 from .engine.measuring import measure as measure
 from .engine.optimize import Optimized as Optimized
 from .engine.optimize import optimize_hooks as optimize_hooks
-from .engine.training import fit_edit as fit_edit
 from .errors import ClusterError as ClusterError
 from .errors import ContextError as ContextError
 from .errors import FitError as FitError

@@ -9,6 +9,17 @@ def takes(function: Callable[..., Any], name: str) -> bool:
     return name in _parameters(function)
 
 
+def accepts(function: Any, *args: Any) -> bool:
+    """Whether it can be called with so many arguments."""
+    try:
+        inspect.signature(function).bind(*args)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in that does not say
+        return True
+    return True
+
+
 def call_with(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
     wanted = _parameters(function)[len(args) :]
     return function(*args, **{name: value for name, value in offered.items() if name in wanted})

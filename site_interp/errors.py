@@ -86,6 +86,11 @@ def require_positive(name: str, value: object) -> None:
         raise OptionError(f"{name} must be a positive number, not {value!r}.")
 
 
+def require_share(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise OptionError(f"{name} must be a number from 0 to below 1, not {value!r}.")
+
+
 def require_known(options: Iterable[str], known: Collection[str], owner: str) -> None:
     if unknown := [name for name in options if name not in known]:
         raise OptionError(

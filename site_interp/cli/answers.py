@@ -13,9 +13,17 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.answer_files import heading, other_names, written
-from site_interp.cli.options import DEFAULT_MODEL, EngineOptions, TaskOptions, unescaped
-from site_interp.cli.user_code import run_file
+from site_interp.cli.options import (
+    DEFAULT_MODEL,
+    EngineOptions,
+    Holding,
+    TaskOptions,
+    holds_to_labels,
+    unescaped,
+)
+from site_interp.cli.user_code import defined_in, run_file
 from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
+from site_interp.data.shots import Shots, load_shots, shots_from
 from site_interp.data.templates import to_template
 from site_interp.errors import OptionError, StorageError, require_count
 from site_interp.files import require_writable_file, same_file, to_path
@@ -41,6 +49,9 @@ class _Answering(EngineOptions):
     """Write prompts in the model's chat template. By default as the injection has it."""
     bos: bool | None = None
     """Start prompts with BOS. By default as the injection, or else the tokenizer, has it."""
+    labels: Holding = "auto"
+    """Hold answers to the closed set of the injection or the task. auto does so for an injection
+    of the tuned recipe; give a baseline `on`, to compare it fairly."""
     allow_other_model: bool = False
     """Apply the injection to a model that it was not fitted on."""
 
@@ -97,6 +108,8 @@ class Evaluate(_Answering, TaskOptions):
     """Decides the demonstrations."""
     max_new_tokens: int | None = None
     """The longest answer. By default 20, or more if the task's answers need it."""
+    scorer: str | None = None
+    """Your own function of (answer, target), as FILE.py:NAME. Its mean is printed too."""
 
     def execute(self) -> int:
         for name in ("limit", "demo_sets", "max_new_tokens"):
@@ -104,7 +117,9 @@ class Evaluate(_Answering, TaskOptions):
         for name in ("n_shots", "seed"):
             require_count(name, getattr(self, name), 0)
         task = si.load_task(self.task, **self.read_options())
+        scorer = self._scorer()
         model, injection, options = self.prepare()
+        options |= {"labels": holds_to_labels(self.labels, injection), "scorer": scorer}
         options |= {"n_shots": self.n_shots, "demo_sets": self.demo_sets, "seed": self.seed}
         options |= {"limit": self.limit, "max_new_tokens": self.max_new_tokens}
         result = si.evaluate(model, task, injection, **options)
@@ -115,11 +130,24 @@ class Evaluate(_Answering, TaskOptions):
             )
         if injection:
             setting += f", gates {self.gates}"
+        if result.labels:
+            setting += f", held to {len(result.labels)} labels"
         print(
             f"{task.name}, {setting}: accuracy {result.accuracy:.1%}, "
             f"exact {result.exact_accuracy:.1%}, n = {result.n}"
         )
+        if not result.labels and result.examples["target"].str.contains(" ").any():
+            print(f"token F1 {result.f1:.1%}")
+        if scorer:
+            print(f"{self.scorer}: {result.score:.4g}")
         return 0
+
+    def _scorer(self) -> Any:
+        if self.scorer is None:
+            return None
+        if ".py:" not in self.scorer:
+            raise OptionError(f"--scorer takes FILE.py:NAME, not {self.scorer!r}.")
+        return defined_in(self.scorer, object)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +166,13 @@ class Generate(_Answering):
     command line and csv for others."""
     max_new_tokens: int = MAX_NEW_TOKENS
     """The longest answer."""
+    demonstrations: str | None = None
+    """A task, whose training examples go before every input. A file of up to --n-shots rows is
+    used whole. The flags for columns apply to it too."""
+    n_shots: int | None = None
+    """How many of them. By default 10."""
+    seed: int = 0
+    """Decides which."""
     lines: bool = False
     """Take each whole line as an input, even if the lines look like a table."""
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
@@ -147,13 +182,22 @@ class Generate(_Answering):
         arrivals = self._arrivals()
         form = self._format()
         self._check_out()
+        given: Shots = ()
+        if self.demonstrations is not None:
+            given = load_shots(self.demonstrations, self.n_shots, self.reading)
+        task = given if isinstance(given, si.Task) else None
+        shots = shots_from(given, None if given and not task else self.n_shots, self.seed)
         model, injection, options = self.prepare()
+        from site_interp.engine.choosing import columns_of, labels_asked
         from site_interp.engine.generation import stream_answers
 
+        labels = labels_asked(holds_to_labels(self.labels, injection), injection, task)
+        options |= {"max_new_tokens": self.max_new_tokens, "labels": labels, "shots": shots}
         options["progress"] &= self.out is not None or not sys.stdout.isatty()
-        batches = stream_answers(model, arrivals, injection, self.max_new_tokens, **options)
+        batches = stream_answers(model, arrivals, injection, **options)
         batch = next(batches, None)  # first, so that a fault leaves an earlier output as it was
         others = other_names(arrivals[0]) if isinstance(arrivals, list) else []
+        others = list(dict.fromkeys([*others, *columns_of(labels)]))
         with self._opened(form) as file:
             file.write(heading(form, others))
             while batch is not None:
@@ -185,7 +229,12 @@ class Generate(_Answering):
     def _check_out(self) -> None:
         if self.out is None:
             return
-        sources = [self.input, self.injection, None if self.inputs else "/dev/stdin"]
+        sources = [
+            self.input,
+            self.injection,
+            self.demonstrations,
+            None if self.inputs else "/dev/stdin",
+        ]
         if self.model and to_path(self.model).is_dir():
             sources += to_path(self.model).iterdir()
         if any(same_file(self.out, source) for source in sources if source):

@@ -1,15 +1,17 @@
 """The commands that list, check and fit tasks."""
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 import site_interp as si
-from site_interp.cli.options import FitOptions, PromptOptions
+from site_interp.cli.fit_summary import outcome, print_validation
+from site_interp.cli.options import FitOptions, Holding, PromptOptions, holds_to_labels
 from site_interp.cli.user_code import methods_named
+from site_interp.data.labels import labels_of
 from site_interp.errors import FitError, OptionError, StorageError
 from site_interp.files import require_writable, require_writable_file, to_path
 from site_interp.settings.baselines import Baselines
@@ -36,7 +38,7 @@ class Check(PromptOptions):
     def execute(self) -> int:
         tasks = si.load_tasks(self.tasks, **self.read_options())
         template = self.full_template()
-        options = {"template": template, "seed": self.seed, **vars(self.recipe)}
+        options: dict[str, Any] = {"template": template, "seed": self.seed, "recipe": self.recipe}
         from site_interp.models.loading import load_vocabulary
 
         vocabulary = load_vocabulary(self.model)
@@ -57,6 +59,10 @@ class Fit(FitOptions):
     """A built-in method, or a .py file with your own. Others save as TASK.METHOD.safetensors."""
     sparsity: float = 0.0
     """Adds this much of the sum of α to the loss."""
+    validate: bool = True
+    """End with the validation scores, beside those of prompting."""
+    labels: Holding = "auto"
+    """Hold the answers in those scores to the task's labels. auto does so under --recipe tuned."""
 
     def execute(self) -> int:
         tasks = si.load_tasks(self.tasks, **self.read_options())
@@ -68,11 +74,12 @@ class Fit(FitOptions):
         methods = methods_named([self.method])
         if len(methods) > 1:
             raise OptionError(f"{self.method} has several methods. Name one, as FILE.py:NAME.")
-        usual = vars(Recipe()) | vars(Baselines())
+        start = Recipe.named(self.recipe_name or "paper")
+        usual = vars(start) | vars(Baselines())
         given = {
             k: v for k, v in (vars(self.recipe) | vars(self.baselines)).items() if v != usual[k]
         }
-        method, recipe = fitting.split_options(methods[0], given)
+        method, recipe = fitting.split_options(methods[0], start, given)
         paths = self._paths([task.name for task in tasks], method.name)
         asked = [
             si.FitSpec(task, method=method, seed=self.seed, sparsity=self.sparsity)
@@ -81,6 +88,8 @@ class Fit(FitOptions):
         fits = [fitting.filled(fit, recipe, template) for fit in asked]
         self.baselines.check_shape(*load_shape(self.model)[:2])
         check_before_fit(self.model, tasks, template, self.seed, fitting.recipe_to_check(fits[0]))
+        if self.labels == "on" and (free := [task.name for task in tasks if not labels_of(task)]):
+            raise OptionError(f"--labels on: {free[0]} has no closed set of answers.")
         model = self.load(self.model)
         failure = None
         for group in fitting.lockstep_groups(fits):
@@ -89,10 +98,15 @@ class Fit(FitOptions):
             except FitError as error:
                 results = error.results
                 failure = error
-            for i, edit in zip(group, results, strict=True):
-                if isinstance(edit, si.Edit):
-                    edit.save(paths[i])
-                    print(f"{tasks[i].name}: {_outcome(edit)}; in {paths[i]}")
+            fitted = {i: x for i, x in zip(group, results, strict=True) if isinstance(x, si.Edit)}
+            for i, edit in fitted.items():
+                edit.save(paths[i])
+            for i, edit in fitted.items():
+                print(f"{tasks[i].name}: {outcome(edit)}; in {paths[i]}", flush=True)
+                if self.validate:
+                    held = holds_to_labels(self.labels, edit)
+                    options = {"template": template, "seed": self.seed, **self.engine()}
+                    print_validation(model, tasks[i], edit, recipe, held, **options)
         if failure:
             raise failure
         return 0
@@ -123,12 +137,3 @@ class Fit(FitOptions):
                     f"Will not overwrite this: {error} Choose another --out."
                 ) from None
         return paths
-
-
-def _outcome(edit: "si.Edit") -> str:
-    step = edit.recipe.get("best_step")
-    losses = edit.history.get("validation_loss", {})
-    if step in losses and not math.isnan(losses[step]):
-        return f"validation loss {losses[step]:.3f} at step {step}"
-    heads = f": {' '.join(edit.heads())}" if isinstance(edit, si.Injection) else ""
-    return f"{edit!r}{heads}"

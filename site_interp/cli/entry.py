@@ -1,5 +1,6 @@
 """Parsing a command line, and turning what goes wrong into one line and an exit status."""
 
+import dataclasses
 import io
 import os
 import re
@@ -12,6 +13,7 @@ import tyro
 
 from site_interp.cli import answers, commands, heads, inspection, study, sweep
 from site_interp.errors import OptionError, SiteError, ran_out_of_memory
+from site_interp.settings.recipe import Recipe
 
 T = TypeVar("T")
 _COMMANDS: dict[str, Any] = {
@@ -33,20 +35,33 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run `site-interp`, and return its exit status."""
 
     def parse() -> Any:
-        return tyro.extras.subcommand_cli_from_dict(
+        options = tyro.extras.subcommand_cli_from_dict(
             _COMMANDS,
             prog="site-interp",
             description="Which attention heads do a task? Soft Injection of Task Embeddings.",
             args=args,
             config=_STYLE,
         )
+        return _from_recipe(options, (sys.argv[1:] if args is None else args)[1:])
 
     return _guarded(lambda: parse().execute(), args)
 
 
 def run_script(options: type[T], script: Callable[[T], int], description: str | None) -> NoReturn:
     """Fill a dataclass from the command line, run `script` on it, and exit as the command does."""
-    sys.exit(_guarded(lambda: script(tyro.cli(options, description=description, config=_STYLE))))
+
+    def parse() -> T:
+        return _from_recipe(tyro.cli(options, description=description, config=_STYLE), sys.argv[1:])
+
+    sys.exit(_guarded(lambda: script(parse())))
+
+
+def _from_recipe(options: Any, args: Sequence[str]) -> Any:
+    """With --recipe, the flags are read again over that recipe, so that they override it."""
+    if not getattr(options, "recipe_name", None):
+        return options
+    start = dataclasses.replace(options, recipe=Recipe.named(options.recipe_name))
+    return tyro.cli(type(options), default=start, args=args, config=_STYLE)
 
 
 def _guarded(action: Callable[[], int], args: Sequence[str] | None = None) -> int:

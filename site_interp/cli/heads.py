@@ -1,6 +1,7 @@
 """The command that prints each task's short list of heads."""
 
 import dataclasses
+import math
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -45,6 +46,8 @@ class Heads(RunOptions):
             f"n = {unaided['n']}\n"
             f"  test {chosen['accuracy']:.1%} (dense {dense['accuracy']:.1%}), n = {chosen['n']}"
         )
+        if not math.isnan(exact := chosen["exact_accuracy"]):
+            print(f"  exact match on test {exact:.1%} (dense {dense['exact_accuracy']:.1%})")
         share = f"{self.search.keep:.0%} of the dense fit's validation accuracy"
         if unaided["n"] < 20:
             cause = f"only {unaided['n']} validation items chose the list"

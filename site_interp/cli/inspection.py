@@ -56,7 +56,7 @@ def _facts(tensors: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
     """Of an injection."""
     layers, count, d_head = tensors["embedding"].shape
     heads = [head_name(*head) for head in (tensors["alpha"] > 0.5).nonzero().tolist()]
-    onward = " and every later one" * (details["method"] != "site")
+    onward = " and every later one" * (details["method"] != "site" or "tail_gate" in tensors)
     facts: dict[str, Any] = {
         "method": details["method"].upper(),
         **({"class": details["class"]} if details.get("code") else {}),
@@ -66,6 +66,8 @@ def _facts(tensors: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
     }
     if "vector" in tensors:
         facts["vector"] = f"norm {tensors['vector'].norm():.3g}, added to block {details['layer']}"
+    if "tail_gate" in tensors:
+        facts["largest in tail"] = f"norm {tensors['tail_embedding'].norm(dim=-1).max():.3g}"
     facts["heads"] = f"{len(heads)} of {layers * count} with α > 0.5: {' '.join(heads)}"
     steps = sorted(int(name.split(".")[1]) for name in tensors if "." in name)
     return facts | {"checkpoints": " ".join(map(str, steps)) or "none"}
@@ -87,6 +89,7 @@ def _record(details: dict[str, Any]) -> dict[str, Any]:
         + ", as chat" * template["chat"],
         "instruction": template["instruction"] or "none",
         "bos": "as the tokenizer has it" if template["bos"] is None else template["bos"],
+        **({"labels": ", ".join(map(repr, details["labels"]))} if details.get("labels") else {}),
         "record": "" if details["recipe"] else "none",
     }
     return facts | {f"  {name}": value for name, value in details["recipe"].items()}

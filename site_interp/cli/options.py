@@ -5,7 +5,9 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import arg
 
 import site_interp as si
 from site_interp.cli.user_code import methods_named
@@ -16,13 +18,14 @@ from site_interp.files import require_writable, require_writable_file, same_file
 from site_interp.settings.baselines import Baselines
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.reading import ReadOptions
-from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Recipe, RecipeName
 
 if TYPE_CHECKING:
     from site_interp.runs.run import Run
     from site_interp.viz import Section
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+Holding = Literal["auto", "on", "off"]
 SOME_FAILED = 3  # the exit status when some tasks failed; 1 is an error, and 2 a wrong flag
 
 
@@ -87,6 +90,8 @@ class PromptOptions(TaskOptions):
     """Write prompts in the model's chat template."""
     bos: bool | None = None
     """Start prompts with BOS. By default, as the checkpoint's tokenizer does."""
+    recipe_name: Annotated[RecipeName | None, arg(name="recipe")] = None
+    """The recipe that the fitting flags start from. tuned gives whole answers, and is quicker."""
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
     def full_template(self) -> Template:
@@ -200,6 +205,13 @@ class CompareOptions(StudyOptions):
 
     def models(self) -> list[str]:
         return list(dict.fromkeys((self.model, *self.compare)))
+
+
+def holds_to_labels(choice: Holding, edit: "si.Edit | None") -> bool:
+    """By default, the answers of the tuned recipe are held to the labels, if it has any."""
+    if choice == "auto":
+        return isinstance(edit, si.TunedInjection) and bool(edit.labels)
+    return choice == "on"
 
 
 def unescaped(text: str) -> str:

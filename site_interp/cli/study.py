@@ -12,7 +12,7 @@ from site_interp.cli.options import CompareOptions, HeadOptions
 from site_interp.cli.user_code import defined_in
 from site_interp.errors import OptionError
 from site_interp.files import to_path
-from site_interp.settings.recipe import Recipe
+from site_interp.settings.recipe import Recipe, in_use
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,9 +106,10 @@ class Study(CompareOptions, HeadOptions):
 
     def _settings(self, run: "Run") -> dict[str, object]:
         recipe = ", ".join(
-            f"{name}={value}" for name, value in vars(self.recipe).items() if value is not None
+            f"{k}={v}" for k, v in in_use(vars(self.recipe)).items() if v is not None
         )
-        whose = "the paper's" if self.recipe == Recipe() else "not the paper's"
+        known = {Recipe(): "the paper's", Recipe.named("tuned"): "the tuned one"}
+        whose = known.get(self.recipe, "not the paper's")
         return {
             "Model": f"{run.model_name} ({self.dtype}{', NF4' if self.quantization else ''})",
             "Recipe": f"{recipe} ({whose})",
@@ -139,7 +140,10 @@ class Demo(Study):
     )
 
     def execute(self) -> int:
-        print("The demo defaults to a lighter recipe than the paper's, to end within minutes.\n")
+        if not self.recipe_name:
+            print(
+                "The demo defaults to a lighter recipe than the paper's, to end within minutes.\n"
+            )
         return super().execute()
 
 

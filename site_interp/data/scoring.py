@@ -1,5 +1,7 @@
 """Whether generated text answers an item, and how early that is known."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass
 
 from site_interp.data.task import Task
@@ -13,6 +15,14 @@ def answer_of(text: str) -> str:
 def line_ended(text: str) -> bool:
     """Whether the answer's line is complete."""
     return "\n" in text.lstrip()
+
+
+def token_f1(answer: str, target: str) -> float:
+    """The F1 of the words that the two have in common, without case or punctuation."""
+    given, wanted = (Counter(re.findall(r"\w+", text.casefold())) for text in (answer, target))
+    if not (given and wanted):
+        return float(answer.strip() == target.strip())
+    return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
 @dataclass(frozen=True)

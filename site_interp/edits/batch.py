@@ -108,7 +108,7 @@ def hooks_at_step(
 
 
 def one_pass_hooks(
-    change: Change, positions: Positions, check: Callable[[Any], None]
+    changes: Sequence[Change], positions: Positions, check: Callable[[Any], None]
 ) -> list[Hook]:
     """`positions` are the prompts' last tokens or, within `hooks_at_step`, generated ones.
 
@@ -124,7 +124,7 @@ def one_pass_hooks(
         after = np.arange(x.shape[1]) - ends[:, None] + offset
         return TokenMap(np.zeros_like(after), after)
 
-    return list(EditBatch([[change]]).hooks(locate))
+    return list(EditBatch([changes]).hooks(locate))
 
 
 def _kind(step: "Change | Intervention") -> Hashable:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from site_interp.edits.checking import members_of, runs_alone, template_of
+from site_interp.edits.checking import members_of, recorded_labels, runs_alone, template_of
 from site_interp.edits.code_digest import code_digest
 from site_interp.edits.edit import Edit
 from site_interp.edits.edit_files import class_note, restored
@@ -39,7 +39,8 @@ class Chain(Edit):
         self._tensors = {}
         self._layers = None
         identity = next(filter(None, (getattr(edit, "identity", None) for edit in edits)), None)
-        self._record = Record(template_of(edits), identity)
+        labels = next(filter(None, map(recorded_labels, edits)), ())
+        self._record = Record(template_of(edits), identity, labels=labels)
 
     @property
     def edits(self) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from site_interp.data.labels import Labels
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.edits.architecture import input_device
 from site_interp.edits.code_digest import is_built_in
@@ -27,7 +28,8 @@ def runs_alone(intervention: Any) -> bool:
 
 def steps_of(intervention: Any) -> list[Any]:
     """As `EditBatch` takes a variant."""
-    return [m if runs_alone(m) else m._change() for m in members_of(intervention)]
+    members = members_of(intervention)
+    return [step for m in members for step in ([m] if runs_alone(m) else m._changes())]
 
 
 def check_edits(interventions: Sequence[Any], model: Any, allow_other_model: bool = False) -> None:
@@ -51,9 +53,10 @@ def require_suited(edits: Sequence[Any], model: Any, allow_other_model: bool) ->
             kinds[type(edit), getattr(edit, "point", None), edit._blocks(), shapes] = edit
     for edit in kinds.values():
         edit._check_shape(model)
-        if not edit.runs_alone and (change := edit._change()).layers:
-            features = activation_shape(model, change.point, change.layers)
-            try_change(type(edit).__name__, change, features, input_device(model))
+        for change in [] if edit.runs_alone else edit._changes():
+            if change.layers:
+                features = activation_shape(model, change.point, change.layers)
+                try_change(type(edit).__name__, change, features, input_device(model))
     identities = {id(edit.identity): edit.identity for edit in edits if edit.identity}
     if allow_other_model or not identities:
         return
@@ -74,6 +77,11 @@ def template_of(interventions: Iterable[Any], given: TemplateLike | None = None)
     if len(stated) > 1:
         raise OptionError("These edits are meant for different templates. Choose one: template=.")
     return stated.pop() if stated else None
+
+
+def recorded_labels(intervention: Any) -> Labels:
+    """Those of the task that it was fitted on, if it is an edit and that task has any."""
+    return intervention._record.labels if _is_edit(intervention) else ()
 
 
 def _is_edit(value: Any) -> bool:

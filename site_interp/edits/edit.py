@@ -140,6 +140,15 @@ class Edit:
         vars(self)["layers"] = value  # a subclass of Injection may use the name for its own ends
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """The closed set of answers of the task that it was fitted on. Empty for free text."""
+        return vars(self).get("labels", self._record.labels)
+
+    @labels.setter
+    def labels(self, value: Any) -> None:
+        vars(self)["labels"] = value  # as with `layers`
+
+    @property
     def identity(self) -> ModelIdentity | None:
         """The model that it was fitted on; None if it was built from bare tensors."""
         return self._record.identity
@@ -165,7 +174,7 @@ class Edit:
         `positions` holds each row's last prompt token, by default its last real token. Any tokens
         after it count as generated.
         """
-        return one_pass_hooks(self._change(), positions, self._check_shape)
+        return one_pass_hooks(self._changes(), positions, self._check_shape)
 
     def attach(self, model: Any, *, allow_other_model: bool = False) -> AbstractContextManager[Any]:
         """Apply it in each call to a bridge or a plain model, inside a `with` block."""
@@ -208,7 +217,7 @@ class Edit:
         return self._with_tensors(**copies).with_record(recipe={}, history=None)
 
     def with_record(self, **record: Any) -> Self:
-        """A copy with another `template`, `identity`, `recipe` or `history`."""
+        """A copy with another `template`, `identity`, `recipe`, `history` or `labels`."""
         other = copy.copy(self)
         other._record = dataclasses.replace(self._record, **record)
         return other
@@ -219,13 +228,12 @@ class Edit:
         other._tensors = self._tensors | tensors
         return other
 
-    def _change(self) -> Change:
+    def _changes(self) -> list[Change]:
         kind = type(self)
         constants = {k: getattr(self, k) for k in declaration_of(kind, Edit).constants}
         apply = kind.apply  # type: ignore[attr-defined]
-        return Change(
-            apply, usual_name(self.point), self.scope, self._tensors, constants, self._blocks()
-        )
+        point = usual_name(self.point)
+        return [Change(apply, point, self.scope, self._tensors, constants, self._blocks())]
 
     def _blocks(self) -> tuple[int, ...]:
         depth = max(map(len, self._tensors.values()), default=0)

@@ -12,7 +12,8 @@ from site_interp.edits.tensor_file import read_tensors, stored_format
 from site_interp.errors import OptionError, StorageError
 
 EDIT_FORMAT = 1
-INJECTION_FORMAT = 1
+INJECTION_FORMAT = 2  # 2 adds a tuned injection's tail
+_MARKS = {"vector": "FunctionVector", "tail_gate": "TunedInjection"}  # a tensor that only it has
 
 
 def class_note(kind: type) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def read_edit_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if kind == "edit":
         return read_tensors(path, "edit", EDIT_FORMAT)
     tensors, details = read_tensors(path, "injection", INJECTION_FORMAT)
-    plain = "FunctionVector" if "vector" in tensors else "Injection"
+    plain = next((kind for name, kind in _MARKS.items() if name in tensors), "Injection")
     return tensors, {"class": plain, "plain_class": plain} | details
 
 
@@ -46,7 +47,9 @@ def restored(
             )
             name = plain
             code = None
-        if plain == "FunctionVector" and hasattr(asked, "alpha") and not hasattr(asked, "vector"):
+        if hasattr(asked, "alpha") and any(
+            plain == kind and not hasattr(asked, mark) for mark, kind in _MARKS.items()
+        ):
             asked = base  # any kind of Injection opens one
         kind = _class_of(asked, base, path, name, code)
         return kind._from_stored(tensors, details)

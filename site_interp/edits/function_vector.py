@@ -64,9 +64,9 @@ class FunctionVector(Injection):
         add = partial(add_hook, vector=self._tensors["vector"], positions=positions)
         return [(f"blocks.{self.layer}.hook_out", add)]
 
-    def _change(self) -> Change:
+    def _changes(self) -> list[Change]:
         vector = self._tensors["vector"].expand(len(self._alpha), -1)
-        return Change(shift, BLOCK_OUT, self.scope, {"vector": vector}, {}, self._blocks())
+        return [Change(shift, BLOCK_OUT, self.scope, {"vector": vector}, {}, self._blocks())]
 
     def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, details = super()._stored()

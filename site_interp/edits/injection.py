@@ -16,7 +16,7 @@ from site_interp.data.templates import TemplateLike, to_template
 from site_interp.edits.batch import Change
 from site_interp.edits.code_digest import is_built_in
 from site_interp.edits.edit import Edit
-from site_interp.edits.edit_files import INJECTION_FORMAT, class_note
+from site_interp.edits.edit_files import class_note
 from site_interp.edits.hooks import blend, injection_hooks
 from site_interp.edits.identity import ModelIdentity, require_shape
 from site_interp.edits.points import HEADS
@@ -51,6 +51,7 @@ class Injection(Edit):
     """
 
     point = HEADS
+    _FORMAT = 1  # the oldest that holds it, so that earlier releases can read its file
     apply = staticmethod(blend)
     # Subclasses may keep state of their own. The properties have no setters.
     __setattr__ = object.__setattr__  # type: ignore[assignment]
@@ -123,7 +124,7 @@ class Injection(Edit):
     def replace(  # type: ignore[override]
         self, *, alpha: Alpha | None = None, embedding: Embedding | None = None
     ) -> "Injection":
-        """Other tensors with the same class, template and model, and no record of the fit."""
+        """Other tensors with the same class, template, model and labels, and no fit's record."""
         checked = Injection(
             self._embedding if embedding is None else embedding,
             self._alpha if alpha is None else alpha,
@@ -131,8 +132,14 @@ class Injection(Edit):
         kept = self._embedding if embedding is None else checked._embedding  # a study has thousands
         other = self._with_tensors(embedding=kept, alpha=checked._alpha)
         other._checkpoints = {}
-        other._record = Record(self.template, self.identity)
+        other._record = Record(self.template, self.identity, labels=self._record.labels)
         return other
+
+    def at_step(self, step: int) -> "Injection":
+        """The injection as it stood at one of its `checkpoints`."""
+        if step not in self._checkpoints:
+            raise OptionError(f"step must be one of {list(self._checkpoints)}, not {step!r}.")
+        return self.replace(alpha=self._checkpoints[step])
 
     def hard(self) -> "Injection":
         """Inject fully where α > 0.5, and nowhere else."""
@@ -164,7 +171,7 @@ class Injection(Edit):
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
-        write_tensors(path, "injection", INJECTION_FORMAT, *self._stored())
+        write_tensors(path, "injection", self._FORMAT, *self._stored())
 
     @property
     def _apply(self) -> Any:
@@ -172,8 +179,8 @@ class Injection(Edit):
         found = inspect.getattr_static(type(self), "apply")
         return type(self).apply if isinstance(found, staticmethod | classmethod) else blend
 
-    def _change(self) -> Change:
-        return Change(self._apply, self.point, self.scope, self._tensors, {}, self._blocks())
+    def _changes(self) -> list[Change]:
+        return [Change(self._apply, self.point, self.scope, self._tensors, {}, self._blocks())]
 
     def _check_shape(self, model: Any) -> None:
         require_shape(model, tuple(self._embedding.shape))
@@ -196,13 +203,16 @@ class Injection(Edit):
     @classmethod
     def _from_stored(cls, tensors: dict[str, Tensor], details: dict[str, Any]) -> Self:
         steps = sorted(int(name.split(".")[1]) for name in tensors if "." in name)
-        return cls(
+        record = dict(vars(Record.from_json(details)))
+        labels = record.pop("labels")  # which a subclass's __init__ does not expect
+        injection = cls(
             tensors["embedding"],
             tensors["alpha"],
             checkpoints={step: tensors[f"checkpoint.{step}"] for step in steps},
             **cls._stored_arguments(tensors, details),
-            **vars(Record.from_json(details)),
+            **record,
         )
+        return injection.with_record(labels=labels)
 
     @staticmethod
     def _stored_arguments(tensors: dict[str, Tensor], details: dict[str, Any]) -> dict[str, Any]:

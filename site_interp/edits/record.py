@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from site_interp.data.labels import Labels, labels_of, to_labels
 from site_interp.data.task import Task
 from site_interp.data.templates import Template
 from site_interp.edits.identity import ModelIdentity
@@ -19,6 +20,7 @@ class Record:
     identity: ModelIdentity | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     history: pd.DataFrame | None = None
+    labels: Labels = ()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -26,6 +28,7 @@ class Record:
             "template": self.template and dataclasses.asdict(self.template),
             "recipe": self.recipe,
             "history": None if self.history is None else self.history.to_dict("list"),
+            "labels": self.labels,
         }
 
     @classmethod
@@ -35,6 +38,7 @@ class Record:
             stored["model"] and ModelIdentity.from_json(stored["model"]),
             stored["recipe"],
             None if stored["history"] is None else pd.DataFrame(stored["history"]),
+            to_labels(stored["labels"]) if stored.get("labels") else (),
         )
 
 
@@ -43,4 +47,10 @@ def fit_record(
 ) -> dict[str, Any]:
     """The record of a fit, as arguments of `Edit.with_record`."""
     recipe = {"task": task.name, "data": task.fingerprint, "seed": int(seed), **settings}
-    return {"template": template, "identity": ModelIdentity.of(model), "recipe": recipe}
+    recipe = {k: list(v) if isinstance(v, tuple) else v for k, v in recipe.items()}  # as in a file
+    return {
+        "template": template,
+        "identity": ModelIdentity.of(model),
+        "recipe": recipe,
+        "labels": labels_of(task),
+    }

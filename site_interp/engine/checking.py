@@ -1,6 +1,5 @@
 """What would go wrong with a task, found before the long run and without running the model."""
 
-import dataclasses
 import heapq
 import warnings
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ from site_interp.edits.architecture import head_shape
 from site_interp.errors import ContextError, TaskError, TaskWarning, require_count
 from site_interp.models.loading import load_vocabulary
 from site_interp.models.tokens import Prompter, vocabulary_of
-from site_interp.settings.recipe import MAX_NEW_TOKENS, Recipe, to_recipe
+from site_interp.settings.recipe import MAX_NEW_TOKENS, Recipe, RecipeLike, to_recipe
 
 _SAMPLE = 2000  # of a larger task, the answers and the longest inputs that are tokenized
 _LEAST = {"train": 21, "valid": 3, "test": 6}  # the splits of 30 examples
@@ -73,7 +72,13 @@ class Check:
 
 
 def check(
-    model: Any, task: Task, *, template: TemplateLike = 1, seed: int = 0, **recipe: Any
+    model: Any,
+    task: Task,
+    *,
+    template: TemplateLike = 1,
+    seed: int = 0,
+    recipe: RecipeLike = "paper",
+    **options: Any,
 ) -> Check:
     """Show a task as the model will see it, and list its faults. The options are those of `fit`.
 
@@ -83,7 +88,7 @@ def check(
     """
     require_task(task)
     require_count("seed", seed, 0)
-    settings = to_recipe(recipe)
+    settings = to_recipe(recipe, options)
     vocabulary = vocabulary_of(load_vocabulary(model))
     settings.check_shape(*head_shape(vocabulary.config)[:2])
     prompter = Prompter(vocabulary, to_template(template))
@@ -126,11 +131,10 @@ def check_before_fit(
 ) -> None:
     """Raise the first error that `check` finds in any task, or else give its warnings."""
     vocabulary = load_vocabulary(model)
-    options = dataclasses.asdict(recipe)
     found = [
         (f"{task.name}: {finding.message}", finding)
         for task in tasks
-        for finding in check(vocabulary, task, template=template, seed=seed, **options).findings
+        for finding in check(vocabulary, task, template=template, seed=seed, recipe=recipe).findings
     ]
     for message, finding in found:
         if finding.level == "error":
@@ -217,23 +221,34 @@ def _context(
 
 
 def _answers(task: Task, prompter: Prompter) -> Iterator[Finding]:
-    examples = (*task.train, *task.valid, *task.test)
-    if broken := [y for _, y in examples if "\n" in y.strip()]:
+    places = {
+        example: f"{split} example {number}"
+        for split in SPLITS
+        for number, example in enumerate(getattr(task, split), start=1)
+        if "\n" in example.output or len(example.output.encode()) >= MAX_NEW_TOKENS
+    }
+    if broken := [example for example in places if "\n" in example.output.strip()]:
         yield Finding(
             "error",
             "line break",
-            f"Answers with a line break: {len(broken):,}, such as {_quoted(broken[0])}. An answer "
-            "is read up to the end of its line, so these cannot be scored.",
+            f"Answers with a line break: {len(broken):,}, such as {_quoted(broken[0].output)} "
+            f"({places[broken[0]]}). An answer is read up to the end of its line, so these cannot "
+            "be scored.",
         )
-    longest = heapq.nlargest(20, examples, key=lambda example: len(example.output.encode()))
-    if (count := max(len(prompter.answer_tokens(example)) for example in longest)) > MAX_NEW_TOKENS:
+    longest = heapq.nlargest(_SAMPLE, places, key=lambda example: len(example.output.encode()))
+    counts = {example: len(prompter.answer_tokens(example)) for example in longest}
+    if over := [example for example, count in counts.items() if count > MAX_NEW_TOKENS]:
+        worst = max(over, key=counts.__getitem__)
         handling = "evaluate makes room for that, and generate needs a higher max_new_tokens"
         if task.paper_scoring:
             handling = "on the paper's tasks, such an answer counts as wrong"
-        message = (
-            f"An answer has {count} tokens, over the usual limit of {MAX_NEW_TOKENS}: {handling}."
+        yield Finding(
+            "warning",
+            "long answer",
+            f"An answer has {counts[worst]} tokens, over the usual limit of {MAX_NEW_TOKENS}: "
+            f"{handling}. It is {_quoted(worst.output)} ({places[worst]}), the longest of "
+            f"{'at least ' * (len(over) == _SAMPLE)}{len(over):,}.",
         )
-        yield Finding("warning", "long answer", message)
 
 
 def _clashes(task: Task, prompter: Prompter) -> Iterator[Finding]:
@@ -251,7 +266,8 @@ def _clashes(task: Task, prompter: Prompter) -> Iterator[Finding]:
             "first token",
             f"The first-token loss cannot tell {_quoted(first)} from {_quoted(second)}: both start "
             f"with {prompter.pieces([token])[0]!r}. Such clashes leave {share:.0%} of the training "
-            'answers open. loss="answer" (--loss answer) trains on all their tokens.',
+            'answers open. recipe="tuned" (--recipe tuned) and loss="answer" (--loss answer) '
+            "train on all their tokens.",
         )
 
 

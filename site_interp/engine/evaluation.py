@@ -1,6 +1,8 @@
 """Answers and their scores: under one edit, or under many at once."""
 
 import dataclasses
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,18 +12,23 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.data.scoring import Scorer, answer_of
+from site_interp.calling import accepts
+from site_interp.data.labels import Labels
+from site_interp.data.scoring import Scorer, answer_of, token_f1
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, TemplateLike
 from site_interp.edits.checking import check_edits, template_of
 from site_interp.edits.protocol import Intervention
+from site_interp.engine.choosing import Chooser, LabelsLike, labels_asked
 from site_interp.engine.decoding import Answer, Decoder, line_is_complete
 from site_interp.engine.jobs import running
 from site_interp.engine.questions import Questions
+from site_interp.errors import OptionError
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
 
 _CHUNK = 2048  # prompts tokenized at a time, so that their tokens do not pile up
+_HELD_CHUNK = 256  # fewer where each has a row for every label
 
 
 @dataclass(frozen=True)
@@ -38,10 +45,22 @@ class Evaluation:
     demo_sets: int | None
     """How many demonstration sets the items shared; None if each drew its own."""
     examples: pd.DataFrame = dataclasses.field(repr=False, compare=False)
-    """A row an item: input, target, answer, correct, exact."""
+    """A row an item: input, target, answer, correct, exact, and any `score` and `p(label)`."""
+    labels: tuple[str, ...] = ()
+    """Those that the answers were held to."""
+    score: float | None = None
+    """The mean of your own `scorer`."""
+
+    @property
+    def f1(self) -> float:
+        """The mean token F1: of the words of answer and target, without case or punctuation."""
+        return statistics.mean(map(token_f1, self.examples["answer"], self.examples["target"]))
 
     def _repr_html_(self) -> str:
         facts = {"accuracy": f"{self.accuracy:.1%}", "exact": f"{self.exact_accuracy:.1%}"}
+        facts["token F1"] = f"{self.f1:.1%}"
+        facts |= {"score": f"{self.score:.3g}"} if self.score is not None else {}
+        facts |= {"held to labels": str(len(self.labels))} if self.labels else {}
         first = display.table(self.examples.columns, self.examples.head().to_numpy())
         return display.card(f"{self.task}, {self.n_shots}-shot, n = {self.n}", facts, first)
 
@@ -58,6 +77,8 @@ def evaluate(
     split: str = "test",
     template: TemplateLike | None = None,
     max_new_tokens: int | None = None,
+    labels: LabelsLike = False,
+    scorer: Callable[[str, str], float] | None = None,
     allow_other_model: bool = False,
     token_budget: int | None = None,
     progress: bool = True,
@@ -73,8 +94,13 @@ def evaluate(
         demo_sets: Share this many sets of demonstrations among the items, which is much cheaper.
         template: By default the injection's.
         max_new_tokens: By default 20, or what the longest answer of a task of your own needs.
+        labels: Hold each answer to a closed set, and give each label's probability. True takes
+            the injection's labels, or else the task's. Give a baseline the same help.
+        scorer: Your own `f(answer, target)`, which returns a number.
         allow_other_model: Apply an edit to a model that it was not fitted on.
     """
+    if scorer is not None and not accepts(scorer, "answer", "target"):
+        raise OptionError("scorer must be a function of (answer, target).")
     with running(model, token_budget, progress):
         check_edits([injection], model, allow_other_model)
         questions = Questions(
@@ -88,17 +114,58 @@ def evaluate(
             max_new_tokens=max_new_tokens,
         )
         scorers = questions.scorers()
-        (answers,) = decoded_answers(model, questions, [injection])
+        if held := labels_asked(labels, injection, task):
+            found = _chosen_answers(model, questions, injection, held)
+        else:
+            found = pd.DataFrame({"answer": decoded_answers(model, questions, [injection])[0]})
     examples = pd.DataFrame(
         [
-            (example.input, scorer.target, answer, scorer.correct(answer), scorer.exact(answer))
-            for example, scorer, answer in zip(task.items(split), scorers, answers, strict=False)
+            (example.input, rule.target, answer, rule.correct(answer), rule.exact(answer))
+            for example, rule, answer in zip(
+                task.items(split, limit), scorers, found.pop("answer"), strict=True
+            )
         ],
         columns=["input", "target", "answer", "correct", "exact"],
     )
-    scores = float(examples["correct"].mean()), float(examples["exact"].mean())
-    shared = demo_sets if n_shots else None
-    return Evaluation(task.name, *scores, len(examples), n_shots, shared, examples)
+    if scorer:
+        examples["score"] = _own_scores(scorer, examples)
+    return Evaluation(
+        task.name,
+        float(examples["correct"].mean()),
+        float(examples["exact"].mean()),
+        len(examples),
+        n_shots,
+        demo_sets if n_shots else None,
+        examples.join(found),
+        held,
+        float(examples["score"].mean()) if scorer else None,
+    )
+
+
+def _own_scores(scorer: Callable[[str, str], float], examples: pd.DataFrame) -> list[float]:
+    values = list(map(scorer, examples["answer"], examples["target"]))
+    for value, answer in zip(values, examples["answer"], strict=True):
+        if not hasattr(value, "__float__") or math.isnan(value):
+            raise OptionError(f"scorer must return a number; for {answer!r} it gave {value!r:.60}.")
+    return list(map(float, values))
+
+
+def _chosen_answers(
+    model: TransformerBridge, questions: Questions, edit: Intervention | None, labels: Labels
+) -> pd.DataFrame:
+    prompter = Prompter(model, questions.template)
+    chooser = Chooser(prompter, labels)
+    count = len(questions.task.items(questions.split, questions.limit))
+    for item in range(_HELD_CHUNK, count):
+        questions.prompt(prompter, item, chooser.longest)
+    tables = []
+    with progress_bar(f"Evaluating {questions.task.name}", count, "answer") as bar:
+        for start in range(0, count, _HELD_CHUNK):
+            items = range(start, min(start + _HELD_CHUNK, count))
+            prompts = [questions.prompt(prompter, i, chooser.longest) for i in items]
+            tables.append(chooser.choose(model, prompts, edit))
+            bar.update(len(items))
+    return pd.concat(tables, ignore_index=True)
 
 
 def verdicts(

@@ -19,6 +19,7 @@ from site_interp.errors import (
 )
 from site_interp.models.borrowing import frozen, require_bridge
 from site_interp.models.preflight import check_adapters, check_heads, plain_logits
+from site_interp.models.products import fast_products
 from site_interp.progress import showing_progress
 
 _CHECKED = "_site_interp_checked"
@@ -38,6 +39,7 @@ def running(
         stack.enter_context(torch.no_grad())
         if _BORROWED.get() is not model:
             stack.enter_context(frozen(model))
+            stack.enter_context(fast_products(model.original_model))
             stack.callback(_BORROWED.reset, _BORROWED.set(model))
         if is_attached(model):
             raise OptionError(

@@ -20,7 +20,7 @@ Path = Int[np.ndarray, " depth"]
 
 # Rough costs, in units of one query scored against one key.
 _KEY_COST = 20  # fetching a key and its value for a lane
-_TOKEN_COST = 1400  # a padding token's way through the linear layers
+_TOKEN_COST = 700  # a padding token's way through the linear layers
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,16 @@ class Limits:
     scores: int
 
     @classmethod
-    def of(cls, token_budget: int, gradients: bool = False) -> "Limits":
-        """A pass with gradients keeps every layer's activations, and so gets less."""
-        share = token_budget // 4 if gradients else token_budget
-        tokens = max(1, share // (16 if gradients else 8))
-        return cls(tokens=tokens, keys=share, scores=32 * share)
+    def of(cls, token_budget: int, gradients: bool = False, on_cpu: bool = False) -> "Limits":
+        """A pass with gradients keeps every layer's activations, and so gets less.
+
+        A CPU is fastest on passes whose activations need no fresh pages from the system.
+        """
+        if gradients:
+            share = token_budget // 4
+            return cls(tokens=max(1, share // 16), keys=share, scores=32 * share)
+        tokens = max(1, token_budget // (16 if on_cpu else 8))
+        return cls(tokens=tokens, keys=token_budget, scores=(20 if on_cpu else 32) * token_budget)
 
 
 @dataclass(frozen=True)

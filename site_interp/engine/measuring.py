@@ -11,7 +11,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.calling import takes
-from site_interp.data.scoring import Scorer
+from site_interp.data.scoring import Scorer, token_f1
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, TemplateLike
 from site_interp.edits.checking import check_edits, template_of
@@ -24,6 +24,7 @@ from site_interp.engine.scores import score_items
 from site_interp.errors import OptionError
 
 _SETTLED = {"accuracy": Scorer.correct_is_settled, "exact_accuracy": Scorer.exact_is_settled}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"f1": token_f1, **METRICS_OF_LOGITS}
 
 
 def measure(
@@ -50,11 +51,12 @@ def measure(
 
     Args:
         edits: Edits of any classes, by name. None is the model as it is.
-        metric: `accuracy`, `exact_accuracy`, `nll` (of the answer's first token), `kl` (from the
-            plain model, at the last prompt token), or a function. `f(logits, targets)` gets some
-            items' logits at the last prompt token, as [item, vocab], and their answers' first
-            tokens, and returns a value for each. It may also take `plain`, the unedited logits,
-            and `examples`. `f(answer, target)`, with those names, scores one decoded answer.
+        metric: `accuracy`, `exact_accuracy`, `f1` (of the answer's words), `nll` (of its first
+            token), `kl` (from the plain model, at the last prompt token), or a function.
+            `f(logits, targets)` gets some items' logits at the last prompt token, as
+            [item, vocab], and their answers' first tokens, and returns a value for each. It may
+            also take `plain`, the unedited logits, and `examples`. `f(answer, target)`, with those
+            names, scores one decoded answer.
         by_item: Return a DataFrame, with a row for each item and a column for each edit.
         template: By default the one that the edits are meant for.
 
@@ -89,9 +91,9 @@ def metric_table(
     if isinstance(metric, str) and metric in _SETTLED:
         found = verdicts(model, questions, edits, [_SETTLED[metric]] * len(edits))
         return torch.from_numpy(found[int(metric == "exact_accuracy")]).float()
-    function = METRICS_OF_LOGITS.get(metric) if isinstance(metric, str) else metric
+    function = _FUNCTIONS.get(metric) if isinstance(metric, str) else metric
     if not callable(function):
-        names = ", ".join([*_SETTLED, *METRICS_OF_LOGITS])
+        names = ", ".join([*_SETTLED, *_FUNCTIONS])
         raise OptionError(f"metric must be one of {names}, or a function; got {metric!r}.")
     if takes(function, "answer"):
         if not takes(function, "target"):

@@ -13,7 +13,13 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.architecture import input_device
 from site_interp.edits.protocol import Hook
-from site_interp.errors import NonFiniteError, OptionError, require_count, require_positive
+from site_interp.errors import (
+    NonFiniteError,
+    OptionError,
+    require_count,
+    require_positive,
+    require_share,
+)
 from site_interp.models.borrowing import frozen, hooked
 from site_interp.progress import progress_bar
 
@@ -57,6 +63,8 @@ def optimize_hooks(
     score_checkpoints: Callable[[TransformerBridge, list[Params]], Tensor] | None = None,
     checkpoint_every: int = 50,
     sub_batches: Callable[[Any], Iterable[Any]] | None = None,
+    averaging: float = 0.0,
+    stop: Callable[[Float[Tensor, "step *problem"]], bool] | None = None,
     progress: bool = True,
 ) -> Optimized:
     """Fit any parameters, used by any hooks, to any loss.
@@ -87,6 +95,9 @@ def optimize_hooks(
             [checkpoint, problem].
         checkpoint_every: Steps between checkpoints. Step 0 and the last step are checkpoints too.
         sub_batches: Cuts a batch into parts that run one by one. Their losses add up.
+        averaging: Checkpoints hold a moving average of the parameters, in which each step keeps
+            this share of the average before it.
+        stop: Called at each checkpoint with the training losses so far. True ends the fit there.
 
     A problem whose loss or gradient turns non-finite stops alone, and is listed in `failures`.
     When no problem is left, `NonFiniteError` is raised. A parameter that never gets a gradient is
@@ -95,6 +106,7 @@ def optimize_hooks(
     require_count("steps", steps, 0)
     require_count("checkpoint_every", checkpoint_every)
     require_positive("lr", lr)
+    require_share("averaging", averaging)
     require_params(params)
     if validation is not None and score_checkpoints is not None:
         raise OptionError("Give validation or score_checkpoints, not both.")
@@ -105,15 +117,18 @@ def optimize_hooks(
     objective = _Objective(model, hooks, loss, penalty, sub_batches or (lambda batch: [batch]))
     with frozen(model), torch.inference_mode(False), torch.no_grad():
         params = {name: p.to(input_device(model)) if p.is_cpu else p for name, p in params.items()}
-        descent = _Descent(objective, params, optimizer, lr)
+        descent = _Descent(objective, params, optimizer, lr, averaging)
         checkpoints = {0: descent.snapshot()}
         drawn = _cycle(batches, steps)
         with progress_bar("Fitting", steps, "step", show=progress) as bar:
             for step in range(1, steps + 1):
                 bar.set_postfix(loss=f"{descent.step(next(drawn)):.3f}", refresh=False)
+                descent.average()
+                bar.update()
                 if step % checkpoint_every == 0 or step == steps:
                     checkpoints[step] = descent.snapshot()
-                bar.update()
+                    if stop is not None and stop(torch.stack(descent.losses)):
+                        break
         drawn.close()
         if steps:
             descent.require_gradients()
@@ -173,10 +188,15 @@ class _Descent:
         params: Mapping[str, Tensor],
         optimizer: Callable[..., torch.optim.Optimizer],
         lr: float,
+        averaging: float,
     ) -> None:
         self.objective = objective
         self.params = {name: p.detach().clone().requires_grad_() for name, p in params.items()}
         self.optimizer = optimizer(list(self.params.values()), lr=lr)
+        self._averaging = averaging
+        self._kept = (
+            {k: p.detach().clone() for k, p in params.items()} if averaging else self.params
+        )
         self.losses: list[Losses] = []
         self.penalties: list[Losses] = []
         self.failed_at: dict[int, int] = {}
@@ -184,7 +204,12 @@ class _Descent:
         self._loss_moves = False
 
     def snapshot(self) -> Params:
-        return {name: p.detach().to("cpu", copy=True) for name, p in self.params.items()}
+        return {name: p.detach().to("cpu", copy=True) for name, p in self._kept.items()}
+
+    def average(self) -> None:
+        """Take the newest step into the moving average."""
+        for name, p in self.params.items() if self._averaging else ():
+            self._kept[name].lerp_(p, 1 - self._averaging)
 
     def step(self, batch: Any) -> float:
         """Take one step, and return the mean loss of the problems that are still running."""

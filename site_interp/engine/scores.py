@@ -32,7 +32,7 @@ def score_items(
 ) -> Float[Tensor, "edit item"]:
     """The metric, summed over each item's targets, under each edit. All share the prefixes."""
     with_plain = takes(metric, "plain")
-    chunk = _WITH_PLAIN if with_plain else len(items)
+    chunk = _WITH_PLAIN if with_plain else max(1, len(items))
     with running(model):
         groups = [Variants(model, {0: None})] * with_plain + side_by_side(model, edits)
         values = torch.zeros(len(edits), len(items))

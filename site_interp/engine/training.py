@@ -5,9 +5,12 @@ under its own problem's edit. Where the loss reads more of an answer, those toke
 same pass. Validation waits until the end, where the checkpoints are variants on each prompt.
 """
 
+import dataclasses
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,29 +20,25 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.calling import takes
 from site_interp.data.sampling import training_draws
-from site_interp.data.task import Task, require_task
-from site_interp.data.templates import Template, TemplateLike
+from site_interp.data.task import Task
+from site_interp.data.templates import Template
 from site_interp.edits.architecture import input_device
-from site_interp.edits.checking import check_edits, template_of
 from site_interp.edits.edit import Edit
-from site_interp.edits.record import fit_record
 from site_interp.engine.jobs import running
 from site_interp.engine.memory import within_memory
-from site_interp.engine.metrics import Metric, metric_name, nll
-from site_interp.engine.optimize import Optimized, Params, optimize_hooks, require_params
+from site_interp.engine.metrics import Metric, nll
+from site_interp.engine.optimize import Optimized, Params, optimize_hooks
 from site_interp.engine.questions import Item
-from site_interp.engine.rows import Reading, Row, prefilled
+from site_interp.engine.rows import Prefilled, Reading, Row, prefilled
 from site_interp.engine.scores import readings, score_items, values_of
 from site_interp.engine.variants import Variants
-from site_interp.errors import OptionError, require_count
-from site_interp.models.few_rows import split_products
+from site_interp.errors import OptionError
+from site_interp.models.products import packed_weights
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
 
 Make = Callable[[Params], Sequence[Edit]]
-_TARGETS = ("first_token", "answer", "line")
 
 
 @dataclass(frozen=True)
@@ -88,107 +87,6 @@ class Problem:
         )
 
 
-def fit_edit(
-    model: TransformerBridge,
-    task: Task,
-    *,
-    make: Callable[[Params], Edit],
-    params: Mapping[str, Tensor],
-    steps: int = 100,
-    lr: float = 0.1,
-    batch_size: int = 8,
-    seed: int = 0,
-    loss: str | Metric = "first_token",
-    penalty: Callable[[Params], Tensor] | None = None,
-    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
-    n_valid: int = 0,
-    checkpoint_every: int = 50,
-    template: TemplateLike | None = None,
-    allow_other_model: bool = False,
-    token_budget: int | None = None,
-    progress: bool = True,
-) -> Edit:
-    """Fit an edit's fields to a task: `optimize_hooks` on the shared prefix.
-
-        edit = fit_edit(model, task, make=lambda p: ScaleMLPs(gate=2 * p["s"].sigmoid()),
-                        params={"s": torch.zeros(30)}, steps=100, lr=0.1)
-
-    Args:
-        make: Builds the edit, or a chain, from the current parameters.
-        params: Initial values. They are left unchanged; copies are fitted, on the model's device.
-        batch_size: Zero-shot training examples a step, drawn with replacement by `seed`.
-        loss: The cross-entropy of the answer's `first_token`, of the whole `answer`, or of its
-            `line`, end included. Or a function `f(logits, targets)`, as `measure` takes.
-        penalty: A function of the parameters, added to the loss.
-        optimizer: Called as `optimizer(parameters, lr=lr)`.
-        n_valid: Keep the checkpoint with the lowest loss on this many validation examples. With
-            0, the last step is kept.
-        template: By default the one that the edit is meant for.
-
-    The result has the losses by step in `history`, and its settings in `recipe`.
-    """
-    require_task(task)
-    for name, count, least in (
-        ("steps", steps, 0),
-        ("batch_size", batch_size, 1),
-        ("seed", seed, 0),
-        ("n_valid", n_valid, 0),
-    ):
-        require_count(name, count, least)
-    require_params(params)
-    if not (
-        loss in (*_TARGETS, "nll")
-        or (callable(loss) and not takes(loss, "plain") and not takes(loss, "answer"))
-    ):
-        raise OptionError(
-            f"loss must be {', '.join(_TARGETS)} or a function of logits and targets."
-        )
-    targets = str(loss) if loss in _TARGETS else "first_token"
-
-    def only(stacked: Params) -> Params:
-        return {name: tensor[0] for name, tensor in stacked.items()}
-
-    with running(model, token_budget, progress):
-        start = {
-            name: tensor.detach().to(input_device(model))[None] for name, tensor in params.items()
-        }
-        first = make(only(start))
-        if not isinstance(first, Edit):
-            raise OptionError(f"make must return an Edit, not a {type(first).__name__}.")
-        check_edits([first], model, allow_other_model)
-        if first.scope == "generated" and targets == "first_token":
-            raise OptionError(
-                "An edit whose scope is `generated` cannot change the answer's first token. Fit "
-                'it with loss="answer" or loss="line".'
-            )
-        prompts = template_of([first], template) or Template()
-        drawing: dict[str, Any] = {
-            "steps": steps,
-            "batch_size": batch_size,
-            "n_valid": n_valid,
-            "loss": targets,
-        }
-        fitted = fit_problems(
-            model,
-            [Problem.of(model, [task], prompts, seed=seed, **drawing)],
-            make=lambda stacked: [make(only(stacked))],
-            params=start,
-            lr=lr,
-            loss=loss if callable(loss) else nll,
-            penalty=None if penalty is None else lambda stacked: penalty(only(stacked)).reshape(1),
-            optimizer=optimizer,
-            checkpoint_every=checkpoint_every,
-        )
-        history, best_step = problem_history(fitted, 0)
-        settings = drawing | {
-            "lr": lr,
-            "loss": metric_name(loss),
-            "best_step": best_step,
-        }
-        record = fit_record(model, task, prompts, seed, settings)
-        return make(only(fitted.params)).with_record(**record, history=history)
-
-
 @within_memory
 def fit_problems(
     model: TransformerBridge,
@@ -199,6 +97,8 @@ def fit_problems(
     lr: float,
     loss: Metric = nll,
     make_in_training: Make | None = None,
+    checkpoint_every: int = 50,
+    stop_loss: float = 0.0,
     **options: Any,
 ) -> Optimized:
     """`fit_edit` for several problems of as many steps, each with its own row of every parameter.
@@ -206,15 +106,19 @@ def fit_problems(
     Args:
         make: The edits, one for each task of each problem, in order.
         make_in_training: In its place during the steps, where those run a softer form.
-        options: `penalty`, `optimizer` and `checkpoint_every`, as `optimize_hooks` takes them.
+        stop_loss: A problem leaves at the first checkpoint whose steps had a lower mean loss. Its
+            history ends there, and its later checkpoints mean nothing.
+        options: `penalty`, `optimizer` and `averaging`, as `optimize_hooks` takes them.
     """
     device = input_device(model)
+    count = len(problems[0].batches)
     firsts = [0, *itertools.accumulate(len(problem.validation) for problem in problems)]
     problem_of = torch.tensor([n for n, problem in enumerate(problems) for _ in problem.validation])
     sizes = torch.tensor(
         [max(map(len, problem.batches), default=1) for problem in problems], device=device
     )
     items = [item for problem in problems for batch in problem.batches for _, item in batch]
+    ends: dict[int, int] = {}  # the last step of each problem that has left
     numbers = {id(item): number for number, item in enumerate(items)}
 
     def variants(current: Params) -> Variants:
@@ -234,31 +138,69 @@ def fit_problems(
         owners = problem_of[[row.variant for row in reading.rows]].to(device)
         return losses.new_zeros(len(problems)).index_add(0, owners, losses) / sizes
 
+    def schedule() -> Generator[Prefilled, None, None]:
+        """Where problems may leave, prefixes are computed only as far as the next checkpoint."""
+        ahead = checkpoint_every if stop_loss else max(count, 1)
+        for start in range(0, count, ahead):
+            staying = [n for n in range(len(problems)) if n not in ends]
+            rows = [
+                [
+                    row(firsts[n] + task, item)
+                    for n in staying
+                    for task, item in problems[n].batches[i]
+                ]
+                for i in range(start, min(start + ahead, count))
+            ]
+            yield from prefilled(model, rows)
+
+    def all_left(losses: Float[Tensor, "step problem"]) -> bool:
+        for n in (losses[-checkpoint_every:].mean(0) < stop_loss).nonzero().flatten().tolist():
+            ends.setdefault(n, len(losses))
+        return len(ends) == len(problems)
+
     def validate(
         model: TransformerBridge, checkpoints: list[Params]
     ) -> Float[Tensor, "checkpoint problem"]:
         steps.close()  # frees the last steps' prefixes
-        return _validation_losses(model, problems, list(map(make, checkpoints)), loss)
+        lasts = [-(-ends.get(n, count) // checkpoint_every) for n in range(len(problems))]
+        return _validation_losses(model, problems, list(map(make, checkpoints)), lasts, loss)
 
-    with running(model), split_products(model.original_model):
+    validates = any(problems[0].validation)
+    if stop_loss and not validates:
+        raise OptionError("stop_loss needs validation examples.")
+    with (
+        running(model),
+        packed_weights(model.original_model)
+        if _gains_from_packing(items, count)
+        else nullcontext(),
+    ):
         layout = variants({name: tensor.to(device) for name, tensor in params.items()})
-        schedule = [
-            [row(firsts[n] + task, item) for n, batch in enumerate(batches) for task, item in batch]
-            for batches in zip(*(problem.batches for problem in problems), strict=True)
-        ]
-        steps = prefilled(model, schedule)
-        return optimize_hooks(
+        steps = schedule()
+        fitted = optimize_hooks(
             model,
             params=params,
             hooks=lambda current, reading: variants(current).hooks(reading.tokens),
             batches=steps,
             sub_batches=lambda step: readings(step, layout.needs_rows, gradients=True),
             loss=step_loss,
-            score_checkpoints=validate if any(problems[0].validation) else None,
-            steps=len(schedule),
+            score_checkpoints=validate if validates else None,
+            steps=count,
             lr=lr,
+            checkpoint_every=checkpoint_every,
+            stop=all_left if stop_loss else None,
             **options,
         )
+    if not ends:
+        return fitted
+    history = fitted.history
+    kept = history["step"] <= history["problem"].map(lambda n: ends.get(n, count))
+    return dataclasses.replace(fitted, history=history[kept])
+
+
+def _gains_from_packing(items: Sequence[Item], steps: int) -> bool:
+    """Packed weights repay their time and memory on many steps of a few short prompts."""
+    rows = sum(len(item.targets) for item in items)
+    return steps >= 100 and rows <= 64 * steps and all(len(item.prompt) <= 64 for item in items)
 
 
 def problem_history(fitted: Optimized, problem: int) -> tuple[pd.DataFrame, int]:
@@ -275,19 +217,25 @@ def _validation_losses(
     model: TransformerBridge,
     problems: Sequence[Problem],
     checkpoints: Sequence[Sequence[Edit]],
+    lasts: Sequence[int],
     loss: Metric,
 ) -> Float[Tensor, "checkpoint problem"]:
-    """The mean of each problem's tasks' means. Problems with the same prompts share them."""
+    """The mean of each problem's tasks' means, and NaN past its last checkpoint.
+
+    Problems with the same prompts share them.
+    """
     users = defaultdict(list)
     tasks = ((n, items) for n, problem in enumerate(problems) for items in problem.validation)
     for variant, (n, items) in enumerate(tasks):
         users[items].append((n, variant))
     scores = torch.zeros(len(checkpoints), len(problems))
+    scores[torch.arange(len(checkpoints))[:, None] > torch.tensor(lasts)] = math.nan
     with progress_bar("Validating", len(users), "task") as bar:
         for items, pairs in users.items():
-            edits = [checkpoint[variant] for _, variant in pairs for checkpoint in checkpoints]
-            means = score_items(model, items, edits, loss).mean(1).view(len(pairs), -1)
-            for (n, _), row in zip(pairs, means, strict=True):
-                scores[:, n] += row / len(problems[n].validation)
+            cells = [(c, n, variant) for n, variant in pairs for c in range(lasts[n] + 1)]
+            edits = [checkpoints[c][variant] for c, _, variant in cells]
+            means = score_items(model, items, edits, loss).mean(1)
+            for (c, n, _), mean in zip(cells, means, strict=True):
+                scores[c, n] += mean / len(problems[n].validation)
             bar.update()
     return scores

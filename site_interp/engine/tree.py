@@ -73,7 +73,7 @@ class PrefixTree:
             new += [paths[i][: end + 1] for end in range(common, len(tokens))]
             last = tokens
             last_path = paths[i]
-        layouts = plan(new, Limits.of(current_budget()))
+        layouts = plan(new, self._limits())
         return [paths[i] for i in order], (Pass(self, layout) for layout in layouts)
 
     def prefill(self, sequences: Sequence[Tokens]) -> list[Path]:
@@ -109,9 +109,7 @@ class PrefixTree:
             for path, whole in zip(paths, longer, strict=True)
             for end in range(len(path), len(whole))
         ]
-        layouts = plan(
-            new, Limits.of(current_budget(), gradients), width, lengths if gradients else None
-        )
+        layouts = plan(new, self._limits(gradients), width, lengths if gradients else None)
         return longer, (Pass(self, layout) for layout in layouts)
 
     @contextmanager
@@ -122,6 +120,9 @@ class PrefixTree:
             yield
         finally:
             self.used = used
+
+    def _limits(self, gradients: bool = False) -> Limits:
+        return Limits.of(current_budget(), gradients, self.device.type == "cpu")
 
     def _allocate(self, tokens: Sequence[int] | Path) -> Path:
         slots = np.arange(self.used, self.used + len(tokens), dtype=np.int32)

@@ -37,7 +37,7 @@ class Budget:
 
     def optimizer(self, params: list[Tensor], lr: float) -> torch.optim.Optimizer:
         adam = torch.optim.Adam(params, lr=lr, betas=(0.9, 0.99))
-        (logits,) = params
+        logits = params[0]
         self._taken = 0  # a fit that ran out of memory starts again
 
         def after_step(*_: Any) -> None:

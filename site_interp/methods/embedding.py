@@ -42,3 +42,21 @@ def task_embeddings(model: TransformerBridge, fits: Sequence[FilledFit]) -> list
     if prompts:
         found.update(zip(prompts, mean_activations(model, list(prompts.values())), strict=True))
     return [found[i] for i in range(len(fits))]
+
+
+def tail_embeddings(model: TransformerBridge, fits: Sequence[FilledFit]) -> list[Embedding]:
+    """Each task's mean at the tokens of answers: of every answer in its first few-shot prompt."""
+    groups = []
+    for fit in fits:
+        prompter = Prompter(model, fit.template)
+        (drawn,) = embedding_examples(fit.task, 1, fit.recipe.n_shots, fit.seed)
+        prompts = []
+        for place, example in enumerate(drawn):
+            answer = prompter.answer_tokens(example)
+            label = f"{fit.task.name}, {place}-shot prompt (query {example.input[:40]!r}),"
+            start = prompter.encode(
+                prompter.text(example.input, drawn[:place]), label, len(answer) + 1
+            )
+            prompts += [start + answer[: i + 1] for i in range(len(answer))]
+        groups.append(prompts)
+    return list(mean_activations(model, groups))

@@ -20,7 +20,7 @@ from site_interp.methods.builtin import to_method
 from site_interp.methods.method import Method
 from site_interp.methods.request import Failed, FilledFit, Fit
 from site_interp.settings.baselines import Baselines
-from site_interp.settings.recipe import Recipe, to_recipe
+from site_interp.settings.recipe import Recipe, RecipeLike, in_use, to_recipe
 
 GROUP_SIZE = 48  # the most fits in lockstep: more gains little, and a crash would lose more
 
@@ -30,29 +30,31 @@ def fit(
     task: Task,
     *,
     method: Any = "site",
+    recipe: RecipeLike = "paper",
     seed: int = 0,
     sparsity: float = 0.0,
     embedding: Embedding | None = None,
     template: TemplateLike = 1,
     token_budget: int | None = None,
     progress: bool = True,
-    **recipe: Any,
+    **options: Any,
 ) -> Any:
     """Fit an edit to one task. By default that is SITE, which gives an `Injection`.
 
-        injection = fit(model, load_task("antonym"), seed=0)
+        injection = fit(model, load_task("antonym"), recipe="tuned")
 
     What `check` finds in the task comes first: an error stops the fit.
 
     Args:
         method: A built-in method's name, or a `Method` of your own.
+        recipe: `paper`, a `Recipe`, or `tuned`, which gives whole answers and is quicker.
         sparsity: λ, which adds λ·Σα to SITE's loss.
         embedding: To inject in place of the task's own.
-        recipe: Those fields of `Recipe` that the method reads, and its own options.
+        options: Those fields of the recipe that the method reads, and its own options.
     """
     asked = Fit(task, seed=seed, sparsity=sparsity, embedding=embedding, template=template)
     try:
-        return _checked_fits(model, [asked], method, recipe, token_budget, progress)[0]
+        return _checked_fits(model, [asked], method, recipe, options, token_budget, progress)[0]
     except FitError as error:
         raise error.results[0] from None
 
@@ -62,17 +64,18 @@ def fit_many(
     tasks: Iterable[Task],
     *,
     method: Any = "site",
+    recipe: RecipeLike = "paper",
     seed: int = 0,
     sparsity: float = 0.0,
     template: TemplateLike = 1,
     token_budget: int | None = None,
     progress: bool = True,
-    **recipe: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Fit each task its own edit, SITE's in lockstep. The options are those of `fit`."""
     named = by_name(tasks)
     asked = [Fit(task, seed=seed, sparsity=sparsity, template=template) for task in named.values()]
-    fitted = _checked_fits(model, asked, method, recipe, token_budget, progress)
+    fitted = _checked_fits(model, asked, method, recipe, options, token_budget, progress)
     return dict(zip(named, fitted, strict=True))
 
 
@@ -80,19 +83,20 @@ def fit_all(
     model: TransformerBridge,
     specs: Iterable[Fit],
     *,
+    recipe: RecipeLike = "paper",
     template: TemplateLike = 1,
     token_budget: int | None = None,
     progress: bool = True,
-    **recipe: Any,
+    **options: Any,
 ) -> list[Any]:
     """Run any fits, in lockstep where they can be. Each gives what `fit` would, up to rounding.
 
         fit_all(model, [FitSpec(task, seed=seed) for seed in range(5)])
 
-    `template` and `recipe` are for the fits that have none. If some fits turn non-finite, the
-    others are finished, and a `FitError` carries them.
+    `template`, `recipe` and its `options` are for the fits that have none. If some fits turn
+    non-finite, the others are finished, and a `FitError` carries them.
     """
-    settings = to_recipe(recipe)
+    settings = to_recipe(recipe, options)
     listed = list(specs)
     if not all(isinstance(spec, Fit) for spec in listed):
         raise OptionError("fit_all takes a list of FitSpec; for a list of tasks, use fit_many.")
@@ -123,11 +127,13 @@ def filled(
     return FilledFit(**given | settings)
 
 
-def split_options(method: Any, options: Mapping[str, Any]) -> tuple[Method, Recipe]:
+def split_options(
+    method: Any, start: RecipeLike, options: Mapping[str, Any]
+) -> tuple[Method, Recipe]:
     """Refuses an option that the method would not read."""
     found = to_method(method)
     require_known(options, found.settings(Recipe()), found.label)
-    recipe = Recipe(**{k: v for k, v in options.items() if k not in found.options})
+    recipe = to_recipe(start, {k: v for k, v in options.items() if k not in found.options})
     return found.with_options(**{k: v for k, v in options.items() if k in found.options}), recipe
 
 
@@ -183,7 +189,7 @@ def _recorded(model: TransformerBridge, fit: FilledFit, edit: Edit) -> Edit:
             "Pass on template=fit.template."
         )
     settings = (
-        method.settings(fit.recipe)
+        in_use(method.settings(fit.recipe))
         if is_built_in(method.fit)
         else {"method": method.name, **method.options}
     )
@@ -196,11 +202,12 @@ def _checked_fits(
     model: TransformerBridge,
     asked: list[Fit],
     method: Any,
+    start: RecipeLike,
     options: dict[str, Any],
     token_budget: int | None,
     progress: bool,
 ) -> list[Edit]:
-    method, recipe = split_options(method, options)
+    method, recipe = split_options(method, start, options)
     fits = [filled(dataclasses.replace(fit, method=method), recipe) for fit in asked]
     with running(model, token_budget, progress):
         first = fits[0]

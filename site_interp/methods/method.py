@@ -1,7 +1,6 @@
 """A method: a way to get an edit from a task."""
 
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.calling import accepts
 from site_interp.edits.edit import Edit
 from site_interp.errors import OptionError, SiteError, require_known
 from site_interp.methods.request import FilledFit
@@ -54,10 +54,8 @@ class Method:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w-]+", self.name):
             raise OptionError(f"A method's name is letters, digits, _ and -, not {self.name!r}.")
-        try:
-            inspect.signature(self.fit).bind("model", "fit")
-        except TypeError:
-            raise OptionError(f"The method {self.name} needs a function of (model, fit).") from None
+        if not accepts(self.fit, "model", "fit"):
+            raise OptionError(f"The method {self.name} needs a function of (model, fit).")
         require_known(self.reads, [*vars(Recipe()), "sparsity"], "A recipe")
         vars(self)["label"] = self.label or self.name
 

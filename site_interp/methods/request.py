@@ -11,7 +11,7 @@ from site_interp.data.task import Task, require_task
 from site_interp.data.templates import Template, TemplateLike
 from site_interp.edits.injection import Embedding
 from site_interp.errors import OptionError, require_count
-from site_interp.settings.recipe import Recipe
+from site_interp.settings.recipe import Recipe, RecipeLike, to_recipe
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Fit:
     _: KW_ONLY
     method: Any = "site"
     """A built-in method's name, a `Method`, or a method's function."""
-    recipe: Recipe | None = None
+    recipe: RecipeLike | None = None
     template: TemplateLike | None = None
     seed: int | None = None
     sparsity: float = 0.0
@@ -43,6 +43,8 @@ class Fit:
 
     def __post_init__(self) -> None:
         require_task(self.task)
+        if self.recipe is not None:
+            vars(self)["recipe"] = to_recipe(self.recipe)
         require_count("seed", self.seed or 0, 0)
         if not 0 <= self.sparsity < math.inf:
             raise OptionError(f"sparsity must be zero or more, not {self.sparsity!r}.")

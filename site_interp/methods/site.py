@@ -4,6 +4,8 @@
 2. At the last token of a zero-shot prompt, each head's output z becomes (1 − α)·z + α·t. The gates
    α = sigmoid(logit) start at 0.5, and Adam fits them to the answer's first token.
 3. The checkpoint with the lowest validation loss is kept.
+
+That is the paper's recipe. `gates.py` says what the tuned one adds.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,17 +17,15 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import TemplateLike, to_template
 from site_interp.edits.architecture import head_shape, input_device
-from site_interp.edits.builtin import ReplaceHeads
-from site_interp.edits.edit import Edit
 from site_interp.edits.injection import Embedding, Injection
 from site_interp.edits.record import fit_record
 from site_interp.engine import Optimized, Problem, fit_problems, problem_history, running
 from site_interp.errors import NonFiniteError, OptionError, SiteError
-from site_interp.methods.budget import Budget, Gates, hard_gates
-from site_interp.methods.embedding import task_embeddings
+from site_interp.methods.embedding import tail_embeddings, task_embeddings
+from site_interp.methods.gates import Gating
 from site_interp.methods.method import Method
 from site_interp.methods.request import FilledFit
-from site_interp.settings.recipe import SHARED_STEPS, Recipe, to_recipe
+from site_interp.settings.recipe import SHARED_STEPS, Recipe, RecipeLike, in_use, to_recipe
 
 
 def fit_site(model: TransformerBridge, fit: FilledFit) -> Injection:
@@ -45,14 +45,14 @@ def fit_in_lockstep(
     def attempt(group: Sequence[int]) -> list[Injection | SiteError]:
         try:
             chosen = [[items[i] for i in group] for items in (fits, problems, embeddings)]
-            fitted = _fit_gates(model, *chosen)  # type: ignore[arg-type]
+            gating, fitted = _fit_gates(model, *chosen)  # type: ignore[arg-type]
             failures = fitted.failures
         except NonFiniteError as error:
             failures = dict.fromkeys(range(len(group)), str(error))
         results: list[Injection | SiteError] = []
         for row, i in enumerate(group):
             if row not in failures:
-                results.append(_injection(fits[i], embeddings[i], fitted, row))
+                results.append(_injection(fits[i], gating, fitted, row, row))
             elif len(group) > 1:  # a NaN spreads through a shared pass, so try it alone
                 results += attempt([i])
             else:
@@ -76,23 +76,25 @@ def fit_shared(
     model: TransformerBridge,
     tasks: Iterable[Task],
     *,
+    recipe: RecipeLike = "paper",
     seed: int = 0,
     sparsity: float = 0.0,
     embeddings: Mapping[str, Embedding] | None = None,
     template: TemplateLike = 1,
     token_budget: int | None = None,
     progress: bool = True,
-    **recipe: Any,
+    **options: Any,
 ) -> dict[str, Injection]:
     """Fit one task-agnostic α, and pair it with each task's own embedding.
 
     Each training example comes from a task drawn at random, and the validation loss is the mean of
     the tasks' means. `steps` defaults to 1000. `embeddings`, by task name, saves computing them.
+    Under any recipe only α is fitted, since an offset or a tail would carry a task.
     """
     named = by_name(tasks)
-    settings = to_recipe({"steps": SHARED_STEPS, **recipe})
+    settings = to_recipe(recipe, {"steps": SHARED_STEPS, **options})
     common: dict[str, Any] = {
-        "recipe": settings,
+        "recipe": settings.shared(settings.steps),
         "template": to_template(template),
         "seed": seed,
         "sparsity": sparsity,
@@ -109,12 +111,12 @@ def fit_one_for_all(model: TransformerBridge, fits: Sequence[FilledFit]) -> list
     """The fits differ only in their tasks and embeddings."""
     problem = _problem(model, fits)
     embeddings = task_embeddings(model, fits)
-    fitted = _fit_gates(model, fits[:1], [problem], embeddings)
+    gating, fitted = _fit_gates(model, fits, [problem], embeddings)
     shared = {"shared_by": [fit.task.name for fit in fits]}
     injections = []
-    for fit, embedding in zip(fits, embeddings, strict=True):
-        injection = _injection(fit, embedding, fitted, 0)
-        settings = vars(fit.recipe) | injection.recipe | shared
+    for task, fit in enumerate(fits):
+        injection = _injection(fit, gating, fitted, task, 0)
+        settings = in_use(vars(fit.recipe)) | injection.recipe | shared
         injections.append(
             injection.with_record(**fit_record(model, fit.task, fit.template, fit.seed, settings))
         )
@@ -135,55 +137,45 @@ def _fit_gates(
     fits: Sequence[FilledFit],
     problems: Sequence[Problem],
     embeddings: Sequence[Embedding],
-) -> Optimized:
-    """Fit `params["logits"]`, a row for each problem. Each of their tasks has an embedding."""
+) -> tuple[Gating, Optimized]:
+    """There is a fit and an embedding for each task of each problem."""
     recipe = fits[0].recipe
     device = input_device(model)
-    start = torch.zeros(len(problems), *embeddings[0].shape[:2], dtype=torch.float32, device=device)
-    sparsity = torch.tensor([fit.sparsity for fit in fits], device=device)
-    blank = ReplaceHeads(value=torch.zeros_like(embeddings[0]), gate=start[0])
-    closed = [blank.replace(value=embedding.to(device)) for embedding in embeddings]
     owners = [n for n, problem in enumerate(problems) for _ in problem.validation]
-    budget = Budget(recipe.head_budget, recipe.steps) if recipe.head_budget else None
-
-    def edits(gates: Gates) -> list[Edit]:
-        rows = gates.unbind()
-        return [edit.replace(gate=rows[n]) for edit, n in zip(closed, owners, strict=True)]
-
-    return fit_problems(
+    # The first token's loss never reaches a generated token, and so could fit no tail.
+    tails = tail_embeddings(model, fits) if recipe.tail and recipe.loss != "first_token" else []
+    gating = Gating(recipe, owners, embeddings, tails, device)
+    sparsity = torch.tensor([fits[owners.index(n)].sparsity for n in range(len(problems))]).to(
+        device
+    )
+    return gating, fit_problems(
         model,
         problems,
-        make=lambda params: edits(_gates(params["logits"], recipe)),
-        make_in_training=(lambda p: edits(budget.training(p["logits"]))) if budget else None,
-        params={"logits": start},
+        make=gating.edits,
+        make_in_training=gating.training_edits,
+        params=gating.start(),
         penalty=lambda params: sparsity * params["logits"].sigmoid().sum((1, 2)),
         lr=recipe.lr,
-        optimizer=budget.optimizer if budget else torch.optim.Adam,
+        optimizer=gating.optimizer,
         checkpoint_every=recipe.checkpoint_every,
+        averaging=recipe.averaging,
+        stop_loss=0 if recipe.head_budget else recipe.stop_loss,
     )
 
 
-def _gates(logits: Gates, recipe: Recipe) -> Gates:
-    """The α's that fitted logits stand for."""
-    return hard_gates(logits, recipe.head_budget) if recipe.head_budget else logits.sigmoid()
-
-
-def _injection(fit: FilledFit, embedding: Embedding, fitted: Optimized, row: int) -> Injection:
+def _injection(fit: FilledFit, gating: Gating, fitted: Optimized, task: int, row: int) -> Injection:
     history, best_step = problem_history(fitted, row)
-    checkpoints = {
-        step: _gates(p["logits"][row, None], fit.recipe)[0]
-        for step, p in fitted.checkpoints.items()
-    }
+    last = history["step"].max()
     notes = {
         "sparsity": float(fit.sparsity),
         "embedding_given": fit.embedding is not None,
         "best_step": best_step,
     }
-    return Injection(
-        embedding,
-        checkpoints[best_step],
+    return gating.injection(
+        task,
+        {step: params for step, params in fitted.checkpoints.items() if step <= last},
+        best_step,
         template=fit.template,
         recipe=notes,
         history=history,
-        checkpoints=checkpoints,
     )

@@ -4,6 +4,7 @@ A bridge's tokenizer always adds BOS and `to_tokens` truncates, so neither is us
 """
 
 import copy
+import functools
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 Tokens = tuple[int, ...]
 _CHARACTERS = 12  # over twice what a token of usual text has
+_RECENT = 8  # texts whose tokens are kept, since an example's prompt is tokenized several times
 _REMEMBERED = "_site_interp_tokenizer"
 
 
@@ -66,6 +68,7 @@ class Prompter:
             if template.bos and self.tokenizer.bos_token_id is None:
                 raise OptionError("bos=True, but this tokenizer has no BOS token.")
             self.leading = (self.tokenizer.bos_token_id,) if template.bos else ()
+        self._plain = functools.lru_cache(_RECENT)(functools.partial(_plain_tokens, self.tokenizer))
         self._written: dict[str, str] = {}
         self._gap = template.gap_for(self.tokenizer)
 
@@ -151,8 +154,9 @@ class Prompter:
                 return whole[len(head) :]
         return self._plain(answer)
 
-    def _plain(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+def _plain_tokens(tokenizer: Any, text: str) -> Tokens:
+    return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _steady_length(config: Any) -> int:

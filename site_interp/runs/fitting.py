@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from site_interp.data.labels import labels_of
 from site_interp.data.task import Task
 from site_interp.edits.chaining import require_storable
 from site_interp.edits.edit import Edit
@@ -46,21 +47,22 @@ def shared(store: Store, asked: Sequence[FilledFit], steps: int) -> dict[str, In
     """The fits differ only in their tasks."""
     by_task = {fit.task.name: fit for fit in asked}
     results: dict[str, Any] = dict(zip(by_task, fits(store, asked), strict=True))
-    recipe = dataclasses.replace(asked[0].recipe, steps=steps)
+    recipe = asked[0].recipe.shared(steps)
+    usable = sorted(name for name, result in results.items() if not isinstance(result, Failed))
+    means = embeddings(store, [by_task[name] for name in usable])
     members = [
-        dataclasses.replace(by_task[name], recipe=recipe, stored_embedding=result.embedding)
-        for name, result in sorted(results.items())
-        if not isinstance(result, Failed)
+        dataclasses.replace(by_task[name], recipe=recipe, stored_embedding=mean)
+        for name, mean in zip(usable, means, strict=True)
     ]
     if not members:
         return results
     key = shared_key(store, members)
     store.complete(Work(_SHARED, {key: _SharedJob(members[0].task, members)}))
     stored = store.folder.failure(key) or Injection.load(store.folder.path("fits", key))
-    for fit in members:
+    for fit, mean in zip(members, means, strict=True):
         task = fit.task
-        if isinstance(stored, str):
-            results[task.name] = store.failed(key, task)
+        if isinstance(stored, str) or isinstance(mean, Failed):
+            results[task.name] = store.failed(key, task) or mean
         else:
             record = {
                 "identity": stored.identity,
@@ -68,10 +70,9 @@ def shared(store: Store, asked: Sequence[FilledFit], steps: int) -> dict[str, In
                 "checkpoints": stored.checkpoints,
             }
             notes = stored.recipe | {"task": task.name, "data": task.fingerprint}
-            embedding = results[task.name].embedding
             results[task.name] = Injection(
-                embedding, stored.alpha, template=stored.template, recipe=notes, **record
-            )
+                mean, stored.alpha, template=stored.template, recipe=notes, **record
+            ).with_record(labels=labels_of(task))
     return results
 
 

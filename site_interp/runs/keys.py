@@ -19,7 +19,7 @@ from site_interp.methods.builtin import to_method
 from site_interp.methods.request import FilledFit
 from site_interp.runs.requests import Probe
 from site_interp.runs.store import Store
-from site_interp.settings.recipe import MAX_NEW_TOKENS
+from site_interp.settings.recipe import MAX_NEW_TOKENS, in_use
 
 _ALWAYS = {"pair", "bos", "n_prompts", "n_shots", "steps", "lr", "batch_size"}
 _ALWAYS |= {"checkpoint_every", "n_valid"}
@@ -39,7 +39,7 @@ def fit_key(store: Store, fit: FilledFit) -> str:
         more.append(tensor_digest({"t": fit.embedding}))
     if method.fit is to_method("site").fit:  # the first method, whose key has a form of its own
         return store.key("fit", embedding_key(store, fit), _settings(fit.recipe), *more)
-    settings: object = method.settings(fit.recipe)
+    settings: object = in_use(method.settings(fit.recipe))
     if not is_built_in(method.fit):
         task_rules = (fit.task.case_sensitive, fit.task.paper_scoring)
         settings = [

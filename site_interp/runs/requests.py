@@ -23,8 +23,9 @@ class Trial:
     template: TemplateLike | None = None
     split: Literal["valid", "test"] = "test"
     """The run's `limit` test items, or its recipe's `n_valid` validation items."""
-    exact: bool = True
-    """Whether to score exact accuracy too, which takes a token more for every right answer."""
+    exact: bool | None = True
+    """Whether to score exact accuracy too, which takes a token more for every right answer. None
+    does, unless the folder already holds the result without it."""
     labels: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -26,7 +26,7 @@ from site_interp.runs.model_source import ModelSource
 from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.store import Store, Work
 from site_interp.settings.baselines import Baselines
-from site_interp.settings.recipe import SHARED_STEPS, TOKEN_BUDGET, Recipe
+from site_interp.settings.recipe import SHARED_STEPS, TOKEN_BUDGET, RecipeLike, to_recipe
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -53,7 +53,7 @@ class Run:
         seed: int = 0,
         limit: int | None = 100,
         demo_sets: int | None = None,
-        recipe: Recipe | None = None,
+        recipe: RecipeLike | None = None,
         baselines: Baselines | None = None,
         shared_steps: int = SHARED_STEPS,
         template: TemplateLike = 1,
@@ -76,7 +76,7 @@ class Run:
         self.seed = int(seed)
         self.limit = limit
         self.demo_sets = demo_sets
-        self.recipe = recipe or Recipe()
+        self.recipe = to_recipe(recipe)
         self.shared_steps = shared_steps
         self.baselines = baselines or Baselines()
         self.template = to_template(template)

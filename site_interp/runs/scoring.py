@@ -1,5 +1,6 @@
 """A run's evaluations and measures: read from its folder, and computed where they are missing."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,16 +36,19 @@ def trial_work(
     store: Store, trials: Sequence[Trial], asked: Sequence[Questions]
 ) -> tuple[Work, list[str | None]]:
     """The work, and each trial's key. A trial of a failed fit has none."""
-    jobs = [
-        _Job(trial.task, trial, questions) for trial, questions in zip(trials, asked, strict=True)
-    ]
-    keys = [
-        None
-        if isinstance(trial.injection, Failed)
-        else evaluation_key(store, questions, trial.injection, trial.exact)
-        for _, trial, questions in jobs
-    ]
-    return Work(_EVALUATIONS, {key: job for key, job in zip(keys, jobs, strict=True) if key}), keys
+    jobs = {}
+    keys: list[str | None] = []
+    for trial, questions in zip(trials, asked, strict=True):
+        if isinstance(edit := trial.injection, Failed):
+            keys.append(None)
+            continue
+        key = evaluation_key(store, questions, edit, bool(trial.exact))
+        if trial.exact is None and store.folder.missing("evaluations", [key]):
+            trial = dataclasses.replace(trial, exact=True)
+            key = evaluation_key(store, questions, edit, True)
+        jobs[key] = _Job(trial.task, trial, questions)
+        keys.append(key)
+    return Work(_EVALUATIONS, jobs), keys
 
 
 def score(store: Store, trials: Sequence[Trial], asked: Sequence[Questions]) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from site_interp.errors import OptionError, require_count, require_positive
-from site_interp.settings.recipe import Recipe
+from site_interp.settings.recipe import Recipe, in_use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Baselines:
     def of(self, method: str, recipe: Recipe) -> dict[str, Any]:
         """Every setting that a method reads."""
         if method == "site":
-            return dict(vars(recipe))
+            return in_use(vars(recipe))
         shared = ["n_shots", "n_valid"] + ["n_prompts"] * (method == "mtv")
         settings = {name: value for name, value in vars(self).items() if name.startswith(method)}
         return {name: getattr(recipe, name) for name in shared} | settings

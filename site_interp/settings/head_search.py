@@ -47,10 +47,10 @@ class HeadSearch:
         return self.max_heads or max(10, total // 10)
 
     def recipe(self, dense: Recipe, head_budget: int | None = None) -> Recipe:
-        """Of the sparse fits, with four checkpoints. One to a budget takes twice the steps."""
+        """Of the sparse fits, of α alone and with four checkpoints. A budget doubles the steps."""
         steps = self.sparse_steps * (2 if head_budget else 1)
         return replace(
-            dense,
+            dense.gates_alone(),
             head_budget=head_budget,
             steps=steps,
             lr=self.sparse_lr,

@@ -28,13 +28,8 @@ def checkpoint_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
         else:
             losses = injection.history.set_index("step")["validation_loss"]
             trials += [
-                Trial(
-                    task,
-                    injection.replace(alpha=alpha),
-                    exact=False,
-                    labels=_labels(step, losses[step]),
-                )
-                for step, alpha in injection.checkpoints.items()
+                Trial(task, injection.at_step(step), exact=None, labels=_labels(step, losses[step]))
+                for step in injection.checkpoints
             ]
         trials.append(prompted(task, run.recipe.n_shots))
     return trials

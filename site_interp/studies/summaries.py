@@ -12,10 +12,15 @@ _EXACT = ("exact_accuracy", "exact_low", "exact_high")
 
 
 def with_intervals(scores: pd.DataFrame) -> pd.DataFrame:
-    """`Run.score`'s rows, with the interval of `accuracy` in place of the verdicts."""
-    estimates = [mean_accuracy([v]) if len(v) else (np.nan,) * 3 for v in scores["correct"]]
+    """`Run.score`'s rows, with the intervals of both accuracies in place of the verdicts."""
+
+    def estimates(column: str, names: tuple[str, ...]) -> pd.DataFrame:
+        found = [mean_accuracy([v]) if len(v) else (np.nan,) * 3 for v in scores[column]]
+        return pd.DataFrame(found, scores.index, names)
+
     rest = scores.drop(columns=["correct", "exact", "accuracy", "exact_accuracy", "error"])
-    return rest.join(pd.DataFrame(estimates, scores.index, _ACCURACY)).assign(error=scores["error"])
+    parts = [rest, estimates("correct", _ACCURACY), scores[["error"]], estimates("exact", _EXACT)]
+    return pd.concat(parts, axis=1)
 
 
 def compare(scores: pd.DataFrame, baseline: str, column: str = "gain") -> pd.DataFrame:

@@ -21,7 +21,7 @@ def cross_task(run: Run, tasks: Sequence[Task]) -> pd.DataFrame:
     scores = with_intervals(run.score(transfer_trials(run, tasks)))
     diagonal = scores[scores["task"] == scores["alpha_from"]].set_index("task")["accuracy"]
     relative = scores["accuracy"] / scores["task"].map(diagonal.where(diagonal > 0))
-    scores.insert(len(scores.columns) - 1, "relative", relative)
+    scores.insert(list(scores.columns).index("error"), "relative", relative)
     return scores
 
 
@@ -34,7 +34,7 @@ def transfer_trials(run: Run, tasks: Sequence[Task]) -> list[Trial]:
         return derived(other, lambda source: target.replace(alpha=source.alpha))
 
     return [
-        Trial(task, mixed(fitted[task.name], other), exact=False, labels={"alpha_from": name})
+        Trial(task, mixed(fitted[task.name], other), exact=None, labels={"alpha_from": name})
         for task in tasks
         for name, other in fitted.items()
     ]

@@ -114,6 +114,8 @@ def ranked(rows: Sequence[pd.Series], column: str = "accuracy") -> list[Cell]:
 
 def both_accuracies(rows: Sequence[pd.Series]) -> list[Cell]:
     """Accuracy, with exact accuracy beside it. Each is ranked among its own kind."""
+    if not all("exact_accuracy" in row for row in rows):
+        return ranked(rows)
     pairs = zip(ranked(rows), ranked(rows, "exact_accuracy"), strict=True)
     return [replace(cell, beside=exact) if exact.note else cell for cell, exact in pairs]
 
@@ -128,6 +130,13 @@ def places(fractions: Iterable[float]) -> list[int]:
 
 def percent(fractions: pd.Series) -> pd.Series:
     return fractions.map(lambda value: "failed" if pd.isna(value) else f"{100 * value:.1f}")
+
+
+def with_exact(accuracies: pd.Series, exact: pd.Series | None) -> pd.Series:
+    """Percentages, each with its exact accuracy after a slash, where that was scored."""
+    if exact is None:
+        return percent(accuracies)
+    return percent(accuracies) + (" / " + percent(exact)).where(exact.notna(), "")
 
 
 def plain_table(

@@ -1,5 +1,6 @@
 """The transfer matrix: heatmaps, and each task's best and worst sources of α."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from site_interp.errors import OptionError
 from site_interp.viz.escaping import for_plotly
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.style import SCALE, styled, write_values
-from site_interp.viz.tables import Cell, Table, estimate, ranked
+from site_interp.viz.tables import Cell, Table, both_accuracies
 
 _TEXT = """\
 Each task kept its own embedding, and was given the α of every task in turn. A row is the task \
@@ -124,6 +125,11 @@ def _decided(ordered: pd.DataFrame, count: int, best: bool) -> pd.DataFrame:
     return first.assign(listed=~first["accuracy"].isin(torn))
 
 
+def _unmarked(row: pd.Series) -> Cell:
+    (cell,) = both_accuracies([row])
+    return replace(cell, rank=0, beside=cell.beside and replace(cell.beside, rank=0))
+
+
 def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
     """Ties go to the task's own α among the best, and then by name."""
     count = min(3, len(names))
@@ -135,7 +141,7 @@ def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
     blocks = []
     for name, top in zip(names, chosen, strict=True):
         rows = [row for _, row in top[top["listed"]].iterrows()]
-        cells = ranked(rows) if best else map(estimate, rows)
+        cells = both_accuracies(rows) if best else map(_unmarked, rows)
         blocks.append(
             [
                 [Cell("" if i else name), Cell(row["alpha_from"]), Cell(str(row["n"])), cell]
@@ -148,7 +154,7 @@ def _extremes(scores: pd.DataFrame, names: list[str], best: bool) -> Table:
         f"For each task, up to {count} tasks whose α serves it {'best' if best else 'worst'}. "
         "A tie that would be among both the best and the worst is listed once at most. "
         f"Brackets: 95% interval over the n test items.{marks}",
-        ["Task", "α from", "n", "Accuracy (%)"],
+        ["Task", "α from", "n", "Accuracy / exact (%)"],
         blocks,
         pd.concat(chosen).drop(columns="foreign"),
         text_columns=2,

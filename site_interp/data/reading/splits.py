@@ -75,6 +75,14 @@ def to_task(parts: Iterable[Rows], name: str, **options: Any) -> Task:
     return Task(name, found["train"], found["valid"], found["test"], **options)
 
 
+def all_examples(parts: Iterable[Rows]) -> list[Example]:
+    """Those of every split."""
+    splits: dict[str | None, list[Example]] = {}
+    for part in parts:
+        _collect(part, splits)
+    return [example for examples in splits.values() for example in examples]
+
+
 def _collect(part: Rows, splits: dict[str | None, list[Example]]) -> None:
     empty = []
     spellings = set()

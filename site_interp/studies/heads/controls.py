@@ -30,12 +30,12 @@ def content_controls(run: Run, tasks: Sequence[Task], *, steps: int | None = Non
 
     In the form of `main_results`, with `gain` over the task's `own` embedding. The other task is
     the next in the list, and is named in `other_task`. With `steps`, every fit takes that many,
-    the own one too.
+    the own one too. No fit has an offset or a tail, which would put the content back.
     """
     dense = run.injections(tasks)
     usable = [task for task in tasks if isinstance(dense[task.name], Injection)]
     others = other_embeddings(run, tasks)
-    recipe = run.recipe if steps is None else dataclasses.replace(run.recipe, steps=steps)
+    recipe = run.recipe.gates_alone().with_options({} if steps is None else {"steps": steps})
     zero_shot = dataclasses.replace(run.recipe, n_shots=0)
     plain = run.embeddings([Fit(task, recipe=zero_shot) for task in usable])
     shuffled = run.embeddings([Fit(shuffled_labels(task, run.seed)) for task in usable])

@@ -22,6 +22,7 @@ from site_interp.studies.heads.sparse import DEFAULT, listed
 
 _CURVE = ["task", "score", "heads", "n", "accuracy", "least", "most"]
 _NECESSITY = ["task", "heads", "n", "intact", "chosen", "random", "least", "most", "p"]
+_NECESSITY += ["exact_intact", "exact_chosen", "exact_random"]
 
 
 def faithfulness(
@@ -41,7 +42,8 @@ def faithfulness(
     The scores are those of `head_scores`, your own [layer, head] ones, and `random`: the sparse α
     shuffled within each layer, as the mean of `draws` draws, with their `least` and `most`.
     `area` is the mean accuracy over log(1 + heads), so that short lists weigh most. With `fv`,
-    function vectors are fitted, and their indirect effect is a score too.
+    function vectors are fitted, and their indirect effect is a score too. Columns that start with
+    `exact` are the same by exact match.
     """
     require_count("draws", draws)
     fitted = {
@@ -67,18 +69,23 @@ def faithfulness(
             for k in _counts(grid.numel()):
                 labels = {"score": name, "heads": k}
                 injection = fit.replace(alpha=highest(grid, k))
-                trials.append(Trial(task, injection, exact=False, labels=labels))
+                trials.append(Trial(task, injection, exact=None, labels=labels))
     if not trials:
-        return labelled(run, pd.DataFrame(columns=[*_CURVE, "area"]))
+        return labelled(
+            run, pd.DataFrame(columns=[*_CURVE, "exact_accuracy", "area", "exact_area"])
+        )
     points = run.score(trials).groupby(["task", "score", "heads"], sort=False)
     curves = points.agg(
         n=("n", "min"),
         accuracy=("accuracy", "mean"),
         least=("accuracy", "min"),
         most=("accuracy", "max"),
+        exact_accuracy=("exact_accuracy", lambda draws: draws.mean(skipna=False)),
     ).reset_index()
-    areas = curves.groupby(["task", "score"])[["heads", "accuracy"]].apply(_area).rename("area")
-    return labelled(run, curves.join(areas, on=["task", "score"]))
+    for column, name in (("accuracy", "area"), ("exact_accuracy", "exact_area")):
+        areas = curves.groupby(["task", "score"])[["heads", column]].apply(_area).rename(name)
+        curves = curves.join(areas, on=["task", "score"])
+    return labelled(run, curves)
 
 
 def necessity(
@@ -89,7 +96,8 @@ def necessity(
     The heads are the short list (`chosen`), or as many from the same layers (`random`, the mean of
     `draws` draws, with their `least` and `most`). Their outputs become the mean over the other
     tasks' few-shot prompts. `p` is the share of the sets, the chosen one among them, that hurt at
-    least as much as it does, so it cannot be below 1 / (draws + 1).
+    least as much as it does, so it cannot be below 1 / (draws + 1). Columns that start with
+    `exact` are the same by exact match.
     """
     require_count("draws", draws)
     lists = listed(run, tasks, search)
@@ -100,7 +108,7 @@ def necessity(
         ablated = short_list.injection.replace(embedding=means[task.name])
         sets = [ablated.alpha, *(same_layers(ablated.alpha, run.seed, d) for d in range(draws))]
         trials.append(prompted(task, shots))
-        trials += [Trial(task, ablated.replace(alpha=a), n_shots=shots, exact=False) for a in sets]
+        trials += [Trial(task, ablated.replace(alpha=a), n_shots=shots, exact=None) for a in sets]
     scores = run.score(trials)
     rows = []
     for task, short_list in lists:
@@ -109,9 +117,9 @@ def necessity(
             intact, chosen, *random = part["accuracy"]
             p = (1 + sum(value <= chosen for value in random)) / (1 + draws)
             spread = np.mean(random), min(random), max(random)
-            rows.append(
-                (task.name, len(short_list.heads), part["n"].min(), intact, chosen, *spread, p)
-            )
+            exact = part["exact_accuracy"].to_numpy()
+            start = task.name, len(short_list.heads), part["n"].min()
+            rows.append((*start, intact, chosen, *spread, p, *exact[:2], exact[2:].mean()))
     return labelled(run, pd.DataFrame(rows, columns=_NECESSITY).assign(shots=shots, draws=draws))
 
 
@@ -123,7 +131,7 @@ def _counts(total: int) -> list[int]:
 
 def _area(curve: pd.DataFrame) -> float:
     x = np.log1p(curve["heads"].to_numpy())
-    y = curve["accuracy"].to_numpy()
+    y = curve.iloc[:, 1].to_numpy()
     return float(np.diff(x) @ (y[1:] + y[:-1]) / (2 * x[-1]))
 
 

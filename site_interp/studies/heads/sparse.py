@@ -9,6 +9,7 @@ the one with the lowest validation loss. Test items play no part in the choice.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -41,6 +42,9 @@ class ShortList:
     valid_loss: float
     budgeted: bool
     """Whether it was fitted to a budget of heads, and not with a λ."""
+    valid_exact: float = math.nan
+    """`valid_accuracy` by exact match."""
+    dense_valid_exact: float = math.nan
 
     @property
     def heads(self) -> list[str]:
@@ -90,10 +94,10 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
         labels = {"sparsity": 0.0, "heads": 0, "names": "", "chosen": False, "keeps": False}
         labels["budgeted"] = False
         if isinstance(found, Failed):
-            trials.append(Trial(task, found, labels=labels | {"valid_accuracy": math.nan}))
+            trials.append(Trial(task, found, labels=labels | _valid(math.nan, math.nan)))
             continue
         labels |= {"heads": found[0].fit.alpha.numel(), "keeps": True}
-        labels |= {"valid_accuracy": found[0].dense_valid_accuracy}
+        labels |= _valid(found[0].dense_valid_accuracy, found[0].dense_valid_exact)
         trials.append(Trial(task, dense[task.name], labels=labels))
         chosen = _choose(found, search)
         for candidate in found:
@@ -103,8 +107,9 @@ def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -
                 "chosen": candidate is chosen,
                 "keeps": candidate.keeps,
             }
-            labels |= {"budgeted": candidate.budgeted, "valid_accuracy": candidate.valid_accuracy}
-            trials.append(Trial(task, candidate.injection, exact=False, labels=labels))
+            labels |= {"budgeted": candidate.budgeted}
+            labels |= _valid(candidate.valid_accuracy, candidate.valid_exact)
+            trials.append(Trial(task, candidate.injection, exact=None, labels=labels))
     return labelled(run, with_intervals(run.score(trials)))
 
 
@@ -139,6 +144,10 @@ def sparse_heads(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) 
     return labelled(run, frame.assign(heads=heads))
 
 
+def _valid(accuracy: float, exact: float) -> dict[str, Any]:
+    return {"valid_accuracy": accuracy, "valid_exact": exact}
+
+
 def _candidates(
     run: Run, tasks: Sequence[Task], search: HeadSearch
 ) -> dict[str, list[ShortList] | Failed]:
@@ -164,7 +173,7 @@ def _candidates(
             sets[name].append((fit, short.hard()))
 
     trials = [
-        Trial(named[name], injection, split="valid", exact=False)
+        Trial(named[name], injection, split="valid", exact=None)
         for name, task_sets in sets.items()
         for injection in (dense[name], *(hard for _, hard in task_sets))
     ]
@@ -176,13 +185,24 @@ def _candidates(
     found: dict[str, list[ShortList] | Failed] = {}
     for name, rows in run.score(trials).groupby("task") if trials else ():
         whole, *accuracies = rows["accuracy"]
+        whole_exact, *exact = rows["exact_accuracy"]
         if isinstance(table := losses[name], Failed) or not rows["n"].all():
             failed[name] = table if isinstance(table, Failed) else Failed(rows["error"].max())
             continue
         least = search.keep * whole - 1e-9
         path = len(search.sparsities)
         found[name] = [
-            ShortList(hard, fit, score, whole, score >= least, table[i].mean().item(), i == path)
+            ShortList(
+                injection=hard,
+                fit=fit,
+                valid_accuracy=score,
+                dense_valid_accuracy=whole,
+                keeps=score >= least,
+                valid_loss=table[i].mean().item(),
+                budgeted=i == path,
+                valid_exact=exact[i],
+                dense_valid_exact=whole_exact,
+            )
             for i, ((fit, hard), score) in enumerate(zip(sets[name], accuracies, strict=True))
         ]
     return {name: failed.get(name) or found[name] for name in named}

@@ -21,7 +21,7 @@ from site_interp.viz.style import (
     count_axis,
     styled,
 )
-from site_interp.viz.tables import Cell, Table, percent, places, plain_table
+from site_interp.viz.tables import Cell, Table, percent, places, plain_table, with_exact
 
 _LINES = {
     "dense α": (BLUE, "solid"),
@@ -101,17 +101,32 @@ def _curves(curves: pd.DataFrame) -> go.Figure:
 
 def _areas(curves: pd.DataFrame) -> Table:
     areas = curves.pivot_table("area", "task", "score", "first", sort=False, dropna=False)
+    exact = areas * np.nan
+    if "exact_area" in curves:
+        exact = (
+            curves.groupby(["task", "score"])["exact_area"].first().unstack().reindex_like(areas)
+        )
 
-    def row(name: str, values: pd.Series) -> list[Cell]:
-        return [Cell(name), *map(Cell, percent(values), [""] * len(values), places(values))]
+    def row(name: str, values: pd.Series, beside: pd.Series) -> list[Cell]:
+        cells = zip(percent(values), places(values), beside, strict=True)
+        return [Cell(name)] + [
+            Cell(text, rank=rank, beside=None if pd.isna(other) else Cell(f"{100 * other:.1f}"))
+            for text, rank, other in cells
+        ]
 
     return Table(
-        "The area under each curve: mean test accuracy (%) over log(1 + heads). Bold: best; "
-        "underlined: second best.",
+        "The area under each curve: mean test accuracy (%) over log(1 + heads), with exact "
+        "accuracy after a slash. Bold: best; underlined: second best.",
         ["Task", *(_NAMES.get(score, score) for score in areas)],
         [
-            [row(name, of_task) for name, of_task in areas.iterrows()],
-            [row("Mean", areas.dropna().mean())],
+            [row(name, of_task, exact.loc[name]) for name, of_task in areas.iterrows()],
+            [
+                row(
+                    "Mean",
+                    areas.dropna().mean(),
+                    exact.loc[areas.dropna().index].mean(skipna=False),
+                )
+            ],
         ],
         areas.reset_index(allow_duplicates=True),
     )
@@ -139,17 +154,19 @@ def _necessity(rows: pd.DataFrame) -> tuple[Chart, Table]:
         f"mean over other tasks. Random: the mean and range of {draws} sets from the same layers. "
         + baseline_note(rows)
     )
-    means = rows[["intact", "chosen", "random"]].mean()
+    shown = ["intact", "chosen", "random"]
+    exact = rows.reindex(columns=[f"exact_{name}" for name in shown]).set_axis(shown, axis=1)
+    means = with_exact(rows[shown].mean(), exact.mean(skipna=False))
     columns = {
         "Task": rows["task"],
         "Heads": rows["heads"],
         "n": rows["n"],
-        "Intact": percent(rows["intact"]),
-        "Short list": percent(rows["chosen"]),
-        "Random": percent(rows["random"]),
+        "Intact": with_exact(rows["intact"], exact["intact"]),
+        "Short list": with_exact(rows["chosen"], exact["chosen"]),
+        "Random": with_exact(rows["random"], exact["random"]),
         "Range": percent(rows["least"]) + " to " + percent(rows["most"]),
         "p": rows["p"].map("{:.2f}".format),
     }
-    last = ["Mean", f"{rows['heads'].mean():.1f}", str(rows["n"].sum()), *percent(means), "", ""]
+    last = ["Mean", f"{rows['heads'].mean():.1f}", str(rows["n"].sum()), *means, "", ""]
     chart = Chart(styled(figure, max(560, 140 + 70 * len(rows)), 460), text, rows)
-    return chart, plain_table(text, columns, rows, last)
+    return chart, plain_table(f"{text} After a slash: exact accuracy.", columns, rows, last)

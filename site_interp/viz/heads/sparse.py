@@ -7,7 +7,7 @@ import pandas as pd
 from site_interp.viz.comparisons import by_kind, method_table
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.style import BLUE, GREEN, GREY, Panels
-from site_interp.viz.tables import Table, percent, plain_table
+from site_interp.viz.tables import Table, plain_table, with_exact
 
 _NAMES = {"dense": "SITE", "top dense α": "SITE's top heads"}
 _TEXT = """\
@@ -84,20 +84,20 @@ def _path(path: pd.DataFrame) -> Chart:
 
 
 def _lists(path: pd.DataFrame) -> Table:
-    dense = path[path["sparsity"] == 0].set_index("task")["valid_accuracy"]
-    rows = path[path["chosen"]].assign(dense_valid_accuracy=lambda lists: lists["task"].map(dense))
+    dense = path[path["sparsity"] == 0].set_index("task").filter(like="valid_")
+    rows = path[path["chosen"]].join(dense.add_prefix("dense_"), on="task")
     columns = {
         "Task": rows["task"],
         "Heads": rows["heads"],
         "λ": rows["sparsity"].map("{:g}".format).mask(rows["budgeted"], "budget"),
-        "SITE (%)": percent(rows["dense_valid_accuracy"]),
-        "Short list (%)": percent(rows["valid_accuracy"]),
+        "SITE (%)": with_exact(rows["dense_valid_accuracy"], rows.get("dense_valid_exact")),
+        "Short list (%)": with_exact(rows["valid_accuracy"], rows.get("valid_exact")),
         "Keeps the share": rows["keeps"].map({True: "yes", False: "no"}),
     }
     return plain_table(
         f"Each task's short list, of the model's {path['heads'].max()} heads, and the validation "
-        f"accuracy that chose it. The mean length is {rows['heads'].mean():.1f}. The CSV names the "
-        "heads.",
+        "accuracy that chose it, with exact accuracy after a slash. The mean length is "
+        f"{rows['heads'].mean():.1f}. The CSV names the heads.",
         columns,
         rows,
     )

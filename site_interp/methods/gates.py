@@ -1,0 +1,149 @@
+"""What SITE fits: the parameters, and the edits and injections that they stand for.
+
+The paper's recipe has one logit a head. The tuned recipe adds two things, both switched by that α.
+
+- An **offset** to each head's embedding. It is fitted in units of that embedding's root mean
+  square, so that one rate suits every head and every model.
+- A **tail**, for generated tokens. It has an embedding of its own, the mean at answer tokens, with
+  its own offset, and a logit for the share of α that applies there.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from site_interp.edits.builtin import ReplaceHeads
+from site_interp.edits.chaining import chain
+from site_interp.edits.edit import Edit
+from site_interp.edits.injection import Embedding, Injection
+from site_interp.edits.tuned_injection import TunedInjection
+from site_interp.methods.budget import Budget, Gates, hard_gates
+from site_interp.settings.recipe import Recipe
+
+Params = dict[str, Tensor]
+_TAIL_LOGIT = -1.0
+
+
+class Gating:
+    """The parameters of several problems, a row each. Each of their tasks has an embedding.
+
+    Args:
+        owners: The problem of each task.
+        tails: Each task's mean at answer tokens, where the recipe has a tail.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        owners: Sequence[int],
+        embeddings: Sequence[Embedding],
+        tails: Sequence[Embedding],
+        device: torch.device,
+    ) -> None:
+        self._recipe = recipe
+        self._owners = owners
+        self._means = [embedding.to(device) for embedding in embeddings]
+        self._tails = [tail.to(device) for tail in tails]
+        self._budget = Budget(recipe.head_budget, recipe.steps) if recipe.head_budget else None
+        closed = torch.zeros_like(self._means[0][..., 0])
+        self._first = [ReplaceHeads(value=mean, gate=closed) for mean in self._means]
+        self._later = [ReplaceHeads(value=t, gate=closed, scope="generated") for t in self._tails]
+
+    def start(self) -> Params:
+        offsets = self._means[0].new_zeros(self._owners[-1] + 1, *self._means[0].shape)
+        params = {"logits": torch.zeros_like(offsets[..., 0])}
+        if self._recipe.offset_lr and any(mean.any() for mean in self._means):
+            params["offset"] = offsets
+        if self._tails:
+            params["tail_logits"] = params["logits"] + _TAIL_LOGIT
+        if self._tails and self._recipe.offset_lr:
+            params["tail_offset"] = offsets
+        return params
+
+    def edits(self, params: Params) -> list[Edit]:
+        """One for each task."""
+        return self._edits(params, self._alphas(params["logits"]))
+
+    def training_edits(self, params: Params) -> list[Edit]:
+        """As `edits`, but softer on the way to a budget of heads."""
+        if self._budget is None:
+            return self.edits(params)
+        return self._edits(params, self._budget.training(params["logits"]))
+
+    def optimizer(self, params: list[Tensor], lr: float) -> torch.optim.Optimizer:
+        if self._budget:
+            return self._budget.optimizer(params, lr)
+        adam = torch.optim.Adam(params, lr=lr, betas=self._recipe.betas)
+        if after := self._recipe.decay_after:
+            decay = torch.optim.lr_scheduler.LambdaLR(
+                adam, lambda taken: min(1, math.sqrt(after / (taken + 1)))
+            )
+            adam.register_step_post_hook(lambda *_: decay.step())
+        return adam
+
+    def injection(
+        self, task: int, checkpoints: dict[int, Params], best_step: int, **record: Any
+    ) -> Injection:
+        """The task's injection at its best step, with every checkpoint in its record."""
+        row = self._owners[task]
+        stages = {}
+        for step, params in checkpoints.items():
+            own = {name: p[row].to(self._means[task].device) for name, p in params.items()}
+            stages[step] = self._tensors(task, own) | {
+                "alpha": self._alphas(own["logits"][None])[0]
+            }
+        record["checkpoints"] = {step: stage["alpha"] for step, stage in stages.items()}
+        best = stages[best_step]
+        if not (self._tails or self._recipe.offset_lr):
+            return Injection(best["embedding"], best["alpha"], **record)
+        earlier = {
+            name: torch.stack([stage[name] for stage in stages.values()])
+            for name in best
+            if name != "alpha"
+        }
+        return TunedInjection(**best, earlier=earlier, **record)
+
+    def _alphas(self, logits: Gates) -> Gates:
+        budget = self._recipe.head_budget
+        return hard_gates(logits, budget) if budget else logits.sigmoid()
+
+    def _tensors(self, task: int, own: Params) -> Params:
+        """Those of a `TunedInjection` beside α, from one problem's parameters."""
+
+        def moved(mean: Embedding, name: str) -> Embedding:
+            # Adam moves every parameter at the gates' rate, so the offset's is put into its unit.
+            rate = self._recipe.offset_lr / self._recipe.lr
+            return mean + rate * _size(mean) * own[name] if name in own else mean
+
+        found = {"embedding": moved(self._means[task], "offset")}
+        if self._tails:
+            tail = moved(self._tails[task], "tail_offset")
+            return found | {"tail_embedding": tail, "tail_gate": own["tail_logits"].sigmoid()}
+        if self._recipe.offset_lr:
+            closed = torch.zeros_like(own["logits"])
+            return found | {"tail_embedding": self._means[task] * 0, "tail_gate": closed}
+        return found
+
+    def _edits(self, params: Params, alphas: Gates) -> list[Edit]:
+        rows = {name: tensor.unbind() for name, tensor in (params | {"alpha": alphas}).items()}
+        edits = []
+        for task, problem in enumerate(self._owners):
+            own = {name: found[problem] for name, found in rows.items()}
+            tensors = self._tensors(task, own)
+            moved = {"value": tensors["embedding"]} if "offset" in own else {}
+            edit: Edit = self._first[task].replace(gate=own["alpha"], **moved)
+            if self._tails:
+                gate = own["alpha"] * tensors["tail_gate"]
+                edit = chain(
+                    edit, self._later[task].replace(gate=gate, value=tensors["tail_embedding"])
+                )
+            edits.append(edit)
+        return edits
+
+
+def _size(embedding: Embedding) -> Tensor:
+    """Each head's root mean square. A head at zero, as in a control, has no offset."""
+    return embedding.square().mean(-1, keepdim=True).sqrt()

@@ -1,0 +1,131 @@
+"""The fastest routine for the products with a frozen model's weights, on a CPU.
+
+Torch's linear layer calls a BLAS library, which leaves half of an AMD processor idle. Torch also
+ships oneDNN, which does not, but has no backward pass for it. A frozen weight needs only the
+input's gradient, and that is the same routine on the weight's transpose. Both can read the weight
+where it lies. A long job that cannot change the weights also packs a copy into oneDNN's own layout,
+which gains most on a few rows.
+
+The choice follows a rule and is never timed, so that a seed gives the same bits each time.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+Weight = Float[Tensor, "d_out d_in"]
+_SMALLEST = 2**16  # numbers in a weight; below that, the call costs more than it saves
+_PACKED_BYTES = 600 * 10**6  # the most that the packed copies may take
+_LARGEST_BLOCK = 2**25 - 2**16
+_PACKED_FOR_ROWS = 256
+_PACKED = "_site_interp_packed"
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    """Whether this processor has a oneDNN kernel for the weight. `torch.backends` can forbid it."""
+    if not (
+        type(weight) is nn.Parameter  # and so not quantised
+        and weight.is_cpu
+        and weight.is_contiguous()
+        and weight.numel() >= _SMALLEST
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    ):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
+
+
+@contextmanager
+def fast_products(model: nn.Module) -> Iterator[None]:
+    """Use oneDNN in the model's plain linear layers, for the block's length."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) in (nn.Linear, Conv1D)
+        and "forward" not in vars(layer)  # someone else's, such as accelerate's
+        and suits_onednn(layer.weight)  # type: ignore[arg-type]
+    ]
+    # glibc keeps as much freed memory as twice the largest block that it has seen, up to this size.
+    # Without that, every large product waits for fresh pages.
+    torch.empty(_LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+@contextmanager
+def packed_weights(model: nn.Module) -> Iterator[None]:
+    """Inside `fast_products`, hold packed copies of as many weights as there is room for.
+
+    Packing takes about as long as ten passes of one token.
+    """
+    layers = [
+        layer
+        for layer in model.modules()
+        if getattr(vars(layer).get("forward"), "func", None) is _forward
+    ]
+    room = _PACKED_BYTES
+    try:
+        for layer in layers:
+            weight = _weight_of(layer)
+            if (room := room - weight.nbytes) < 0:
+                break
+            vars(layer)[_PACKED] = pack(weight)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop(_PACKED, None)
+
+
+def pack(weight: Weight) -> Weight:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _PACKED_FOR_ROWS)
+
+
+def product(
+    x: Float[Tensor, "*rows d_in"], weight: Weight, bias: Float[Tensor, " d_out"] | None = None
+) -> Float[Tensor, "*rows d_out"]:
+    """`torch.nn.functional.linear`, by oneDNN and without gradients."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _weight_of(layer: Any) -> Weight:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
+def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
+    weight = _weight_of(layer)
+    usual = x.dtype == weight.dtype and x.numel() and not torch.is_autocast_enabled("cpu")
+    if not usual or layer.weight.requires_grad:
+        return type(layer).forward(layer, x)
+    packed = vars(layer).get(_PACKED, weight)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Product.apply(x, (weight, packed, layer.bias))
+    return product(x, packed, layer.bias)
+
+
+class _Product(torch.autograd.Function):
+    """A product whose gradient reaches its input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, frozen: tuple[Weight, Weight, Tensor | None]) -> Tensor:
+        ctx.weight, packed, bias = frozen
+        return product(x, packed, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():  # a gradient of this gradient is wanted
+            return gradient @ ctx.weight, None
+        return product(gradient, ctx.weight.T), None
