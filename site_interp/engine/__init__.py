@@ -6,6 +6,7 @@ below those, for a method that needs more. The built-in methods use these and no
 
 from site_interp.engine.capturing import mean_activations
 from site_interp.engine.checking import check_before_fit
+from site_interp.engine.fitting import fit_edit
 from site_interp.engine.inspection import written_by
 from site_interp.engine.jobs import running
 from site_interp.engine.measuring import measure
@@ -24,6 +25,7 @@ __all__ = [
     "Prompter",
     "Questions",
     "check_before_fit",
+    "fit_edit",
     "fit_problems",
     "mean_activations",
     "measure",

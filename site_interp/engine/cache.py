@@ -1,6 +1,7 @@
 """Keys and values by slot, and the view of them that a model gets for one pass."""
 
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import einops
@@ -38,6 +39,8 @@ def _allocate(slots: int, like: Store) -> Store:
     if not like.is_cpu:
         return like.new_empty(slots, *like.shape[1:])
     pages = mmap.mmap(-1, slots * like[0].nbytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has these pages, which fill much sooner
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=like.dtype).view(slots, *like.shape[1:])
 
 

@@ -15,6 +15,7 @@ _MODULES = [
     "function_vectors",
     "mtv",
     "task_vectors",
+    "i2cl",
 ]
 
 

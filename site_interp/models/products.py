@@ -9,6 +9,7 @@ which gains most on a few rows.
 The choice follows a rule and is never timed, so that a seed gives the same bits each time.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,11 @@ _PACKED_BYTES = 600 * 10**6  # the most that the packed copies may take
 _LARGEST_BLOCK = 2**25 - 2**16
 _PACKED_FOR_ROWS = 256
 _PACKED = "_site_interp_packed"
+
+# oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
+# that they meet, up to 1,024. They read these limits at their first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "128")
 
 
 def suits_onednn(weight: Tensor) -> bool:

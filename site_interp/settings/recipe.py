@@ -36,7 +36,7 @@ _NAMED: dict[str, dict[str, Any]] = {
         "betas": (0.8, 0.95),
         "decay_after": 8,
         "averaging": 0.7,
-        "stop_loss": 0.15,
+        "stop_loss": 0.25,
     },
 }
 
