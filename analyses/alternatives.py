@@ -143,7 +143,7 @@ def main(options: Options) -> int:
         "MTV": baseline("mtv"),
         "I2CL": partial(bench.edit, method="i2cl", loss="line", n_valid=TUNED.n_valid),
         "LoRA": partial(bench.lora, lr=lr),
-        "SITE, paper": partial(bench.edit, recipe=si.Recipe()),
+        "SITE, paper": partial(bench.edit, recipe=si.Recipe.named("paper")),
         "SITE, tuned": partial(bench.edit, recipe=TUNED),
     }
     rows = pd.DataFrame(

@@ -26,6 +26,7 @@ import tyro
 from jaxtyping import Float
 
 import site_interp as si
+from benchmarks.products import routines
 from benchmarks.stages import products_alone, stages, timed
 from site_interp.methods.function_vectors import drawn_examples, indirect_effect
 from site_interp.models.loading import to_bridge
@@ -88,13 +89,16 @@ def row(*cells):
 
 
 def matrix_rate(module):
-    """FLOP/s of large square products, over some seconds."""
-    size = 4096 if module.device.type == "cpu" else 8192
+    """FLOP/s of large square products by the machine's fastest routine, over some seconds."""
+    size = 2048 if module.device.type == "cpu" else 8192
     x = torch.randn(size, size, dtype=module.dtype, device=module.device)
-    times = []
-    while len(times) < 2 or sum(times) < 3:
-        times.append(timed(lambda: x @ x)[0])
-    return 2 * size**3 / statistics.median(times[1:])
+    medians = []
+    for routine in routines(x).values():
+        times = []
+        while len(times) < 2 or sum(times) < 1:
+            times.append(timed(partial(routine, x))[0])
+        medians.append(statistics.median(times[1:]))
+    return 2 * size**3 / min(medians)
 
 
 def share_of_peak(job, model, mine):
@@ -235,21 +239,26 @@ def speed(model, reference, twelve, share):
     print("| Job | Against | Here | Ratio |\n| --- | --: | --: | --: |")
     profile = {}
 
-    def fitting(name, tasks):
+    def fitting(name, tasks, recipe):
         with stages() as profile[name]:
-            return si.fit_many(model, tasks, **QUIET)
+            return si.fit_many(model, tasks, recipe=recipe, **QUIET)
 
-    def fit(name, tasks, each):
+    def fit(name, tasks, each, recipe="paper"):
+        """The reference runs the paper's recipe, whichever the engine runs."""
         fitted = race(
             name,
             lambda: sum(plain_fit(reference, one, warm, each) for one in tasks),
-            lambda: fitting(name, tasks),
+            lambda: fitting(name, tasks, recipe),
         )
-        profile[name]["the steps' products alone"] = products_alone(module, len(tasks))
+        if recipe == "paper":
+            profile[name]["the steps' products alone"] = products_alone(module, len(tasks))
         return fitted
 
-    injection = fit("`fit`", [task], share)[task.name]  # `fit` is `fit_many` of one task
-    fitted = fit("`fit_many`", twelve, share / 4 if share < 1 else 1)  # twelve samples add up
+    each = share / 4 if share < 1 else 1  # twelve samples add up
+    fit("`fit`, tuned", [task], share, "tuned")  # `fit` is `fit_many` of one task
+    fit("`fit_many`, tuned", twelve, each, "tuned")
+    injection = fit("`fit`", [task], share)[task.name]
+    fitted = fit("`fit_many`", twelve, each)
 
     def generate(items):
         for x, _ in items:
@@ -294,6 +303,8 @@ def peak_memory(name, device, dtype, task_name, share):
         )
 
     report("loading")
+    si.fit(model, task, recipe="tuned", **QUIET)
+    report("fit with the tuned recipe")
     recipe = {"n_prompts": math.ceil(50 * share), "steps": math.ceil(400 * share)}
     recipe["n_valid"] = math.ceil(100 * share)
     injection = si.fit(model, task, **recipe, **QUIET)

@@ -9,7 +9,7 @@ import torch
 
 from site_interp.engine import optimize, training
 from site_interp.methods import site
-from site_interp.models.products import fast_products
+from site_interp.models.products import fast_products, packed_weights
 
 STAGES = {
     "embeddings": (site, "task_embeddings"),
@@ -58,5 +58,5 @@ def products_alone(module, rows, steps=400):
         outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
         torch.autograd.grad(outputs, inputs, outputs)
 
-    with fast_products(module):
+    with fast_products(module), packed_weights(module):
         return steps * sorted(timed(step)[0] for _ in range(11))[5]

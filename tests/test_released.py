@@ -30,7 +30,9 @@ def test_every_released_name_takes_the_released_arguments():
         if parameter[::2] == ["token_budget", "None"]:  # the surrounding job's, or else this one
             parameter[2] = str(TOKEN_BUDGET)
     assert not NAMES.keys() - now.keys()
-    for name, before in NAMES.items():
+    for name, listed in NAMES.items():
+        before = [own for own in listed if own[1] != "VAR_KEYWORD"]  # no caller sees its name
+        assert before == listed or now[name][-1][1] == "VAR_KEYWORD", name
         positional = [own for own in before if own[1].startswith("POSITIONAL")]
         assert now[name][: len(positional)] == positional, name
         assert [own for own in before if own not in now[name]] == [], name

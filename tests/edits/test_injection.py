@@ -95,7 +95,7 @@ def test_a_new_process_gets_the_same_logits(fitted, model_folder, tmp_path):
         (lambda raw: raw[:-10], "damaged"),
         (lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "checksum"),
         (lambda raw: raw.replace(b"<{x}>", b"[{x}]"), "checksum"),
-        (lambda raw: raw.replace(b'"format_version":"1"', b'"format_version":"2"'), "Upgrade"),
+        (lambda raw: raw.replace(b'"format_version":"1"', b'"format_version":"3"'), "Upgrade"),
         (lambda raw: safetensors.torch.save({"w": torch.ones(1)}), "not a site-interp injection"),
     ],
 )

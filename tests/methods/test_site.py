@@ -56,8 +56,9 @@ def test_lockstep_fits_each_equal_algorithm_1(model, reference, tasks, budget, m
 
 
 @pytest.mark.parametrize("name", ["llama", "neox"])  # without and with biases
-def test_a_fit_on_two_threads_equals_algorithm_1(name, task):
+def test_a_fit_on_two_threads_and_onednn_equals_algorithm_1(name, task, monkeypatch):
     model, reference = tiny.pair(name)
+    monkeypatch.setattr("site_interp.models.products._SMALLEST", 1)
     torch.set_num_threads(2)
     try:
         injection = si.fit(model, task, **QUICK)

@@ -1,0 +1,62 @@
+"""oneDNN's products give what torch's own do. Tiny models' weights are too small to reach them."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import site_interp as si
+from site_interp.models import products
+from tests import tiny
+from tests.tiny import close
+
+pytestmark = pytest.mark.skipif(
+    not products.suits_onednn(nn.Parameter(torch.empty(256, 256))), reason="no oneDNN kernel here"
+)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("rows", [(1,), (3, 5), (2, 150), (0,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_outputs_and_gradients_of_both_orders(rows, packed, dtype):
+    torch.manual_seed(0)
+    layers = [nn.Linear(300, 257), nn.Tanh(), Conv1D(290, 257), nn.Linear(290, 300, bias=False)]
+    model = nn.Sequential(*layers).to(dtype).requires_grad_(False)
+    x = torch.randn(*rows, 600, dtype=dtype)[..., ::2].requires_grad_()
+
+    def results():
+        y = model(x)
+        (first,) = torch.autograd.grad(y.square().sum(), x, retain_graph=True)
+        (again,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return y, first, *torch.autograd.grad(again.sum(), x)
+
+    expected = results() if rows != (0,) else None
+    with products.fast_products(model), products.packed_weights(model) if packed else nullcontext():
+        if expected is None:
+            assert model[0](x).shape == (0, 257)
+        else:
+            assert dtype != torch.float32 or type(model(x).grad_fn).__name__ == "_ProductBackward"
+            for found, wanted in zip(results(), expected, strict=True):
+                close(found, wanted, 1e-5 if dtype == torch.float32 else 2e-2)
+    assert not any({"forward", products._PACKED} & vars(layer).keys() for layer in layers)
+
+
+def test_a_whole_fit_is_the_same_with_packed_weights(each, task, monkeypatch):
+    options = tiny.QUICK | {"recipe": "tuned", "batch_size": 2}
+    expected = si.fit(each.model, task, **options).history
+    monkeypatch.setattr(products, "_SMALLEST", 1)
+    monkeypatch.setattr("site_interp.engine.training._gains_from_packing", lambda *_: True)
+    found = si.fit(each.model, task, **options).history
+    assert found["loss"][1:].tolist() == pytest.approx(expected["loss"][1:], rel=2e-3)
+
+
+def test_a_weight_that_changes_or_trains_inside_a_job_is_seen():
+    layer = nn.Linear(256, 256).requires_grad_(False)
+    x = torch.randn(2, 256)
+    with products.fast_products(layer):
+        layer.weight.data.zero_()
+        close(layer(x), layer.bias.expand(2, -1))
+        layer.requires_grad_(True)(x).sum().backward()
+    close(layer.weight.grad[0], x.sum(0))
