@@ -38,8 +38,7 @@ class Limits:
         A CPU is fastest on passes whose activations need no fresh pages from the system.
         """
         if gradients:
-            share = token_budget // 4
-            return cls(tokens=max(1, share // 16), keys=share, scores=32 * share)
+            return cls(max(1, token_budget // 64), keys=token_budget // 8, scores=8 * token_budget)
         tokens = max(1, token_budget // (16 if on_cpu else 8))
         return cls(tokens=tokens, keys=token_budget, scores=(20 if on_cpu else 32) * token_budget)
 

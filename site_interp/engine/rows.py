@@ -80,13 +80,18 @@ Prefilled = Iterator[tuple[PrefixTree, list[Row]]]
 
 
 def prefilled(
-    model: TransformerBridge, steps: Sequence[list[Row]], new_tokens: int = 0
+    model: TransformerBridge,
+    steps: Sequence[list[Row]],
+    new_tokens: int = 0,
+    *,
+    gradients: bool = False,
 ) -> Generator[Prefilled, None, None]:
     """Each step's rows, with the tree that holds their prefixes. Use one up before the next.
 
-    With `new_tokens`, a quarter of the budget is kept for generating.
+    With `new_tokens`, a quarter of the budget is kept for generating. With `gradients`, half of it
+    is left to the activations that a backward pass needs.
     """
-    budget = current_budget()
+    budget = current_budget() // (2 if gradients else 1)
     spare = max(budget // 4, new_tokens) if new_tokens else 0
 
     def windows(some: Sequence[list[Row]]) -> Prefilled:

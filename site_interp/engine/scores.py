@@ -102,7 +102,7 @@ def field_gradients(
             )
 
         layout = variants()
-        for step in prefilled(model, [rows_of(items, range(len(items)), layout)]):
+        for step in prefilled(model, [rows_of(items, range(len(items)), layout)], gradients=True):
             for reading in readings(step, layout.needs_rows, gradients=True):
                 with torch.enable_grad():
                     loss = values_of(nll, reading, reading.logits_under(variants()), items).sum()

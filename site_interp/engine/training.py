@@ -151,7 +151,7 @@ def fit_problems(
                 ]
                 for i in range(start, min(start + ahead, count))
             ]
-            yield from prefilled(model, rows)
+            yield from prefilled(model, rows, gradients=True)
 
     def all_left(losses: Float[Tensor, "step problem"]) -> bool:
         for n in (losses[-checkpoint_every:].mean(0) < stop_loss).nonzero().flatten().tolist():
