@@ -29,6 +29,8 @@ def variants(own: si.Injection, others: list[si.Injection]) -> list[tuple[str, s
 
 def main(options: Options) -> int:
     tasks = options.load_tasks()
+    if options.recipe != si.Recipe():
+        raise si.OptionError("This compares the two recipes as they are, and takes no other.")
     frames = []
     failures: dict[str, str] = {}
     for name in ("paper", "tuned"):

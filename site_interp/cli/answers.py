@@ -136,6 +136,8 @@ class Evaluate(_Answering, TaskOptions):
             f"{task.name}, {setting}: accuracy {result.accuracy:.1%}, "
             f"exact {result.exact_accuracy:.1%}, n = {result.n}"
         )
+        if result.labels and self.labels == "auto":
+            print("note: to compare a baseline with this, give it --labels on.", file=sys.stderr)
         if not result.labels and result.examples["target"].str.contains(" ").any():
             print(f"token F1 {result.f1:.1%}")
         if scorer:
@@ -167,8 +169,8 @@ class Generate(_Answering):
     max_new_tokens: int = MAX_NEW_TOKENS
     """The longest answer."""
     demonstrations: str | None = None
-    """A task, whose training examples go before every input. A file of up to --n-shots rows is
-    used whole. The flags for columns apply to it too."""
+    """A task, whose training examples go before every input. A file of up to twice --n-shots
+    rows gives its first ones. The flags for columns apply to it too."""
     n_shots: int | None = None
     """How many of them. By default 10."""
     seed: int = 0
@@ -186,7 +188,9 @@ class Generate(_Answering):
         if self.demonstrations is not None:
             given = load_shots(self.demonstrations, self.n_shots, self.reading)
         task = given if isinstance(given, si.Task) else None
-        shots = shots_from(given, None if given and not task else self.n_shots, self.seed)
+        shots = shots_from(
+            given, None if given and not task else self.n_shots, self.seed, self.reading
+        )
         model, injection, options = self.prepare()
         from site_interp.engine.choosing import columns_of, labels_asked
         from site_interp.engine.generation import stream_answers

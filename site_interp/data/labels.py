@@ -25,6 +25,8 @@ def labels_of(task: Task) -> Labels:
     counts = Counter(example.output.strip() for example in examples)
     if not 2 <= len(counts) <= min(_MOST, len(examples) // _EXAMPLES_A_LABEL):
         return ()
+    if any("\n" in answer for answer in counts):
+        return ()
     if list(counts.values()).count(1) > _SEEN_ONCE * len(examples):
         return ()
     if len(counts) > _FEW and 2 * sum(map(_is_copied, examples)) > len(examples):

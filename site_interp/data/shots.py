@@ -1,7 +1,7 @@
 """The demonstrations that a user asks to have before new inputs."""
 
 import os
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from site_interp.settings.recipe import Recipe
 Shots = Task | Iterable[Any]
 
 
-def shots_from(given: Shots, n_shots: int | None, seed: int) -> list[Example]:
+def shots_from(
+    given: Shots | None, n_shots: int | None, seed: int, reading: ReadOptions
+) -> list[Example]:
     """Pairs as they are. From a task, the few-shot baseline's first set."""
     require_count("seed", seed, 0)
     require_count("n_shots", 0 if n_shots is None else n_shots, 0)
@@ -30,16 +32,19 @@ def shots_from(given: Shots, n_shots: int | None, seed: int) -> list[Example]:
         raise OptionError("demonstrations must be (input, answer) pairs or a Task; see load_task.")
     if n_shots:
         raise OptionError("n_shots (--n-shots) needs a task to draw from, as demonstrations.")
-    if isinstance(given, Sized) and not len(given):
+    if given is None or (isinstance(given, Sized) and not len(given)):
         return []
-    return all_examples(read_object(given, ColumnFinder(ReadOptions()), "demonstrations"))
+    has_columns = not isinstance(given, list | tuple) or isinstance(given[0], Mapping)
+    finder = ColumnFinder(reading if has_columns else ReadOptions())
+    return all_examples(read_object(given, finder, "demonstrations"))
 
 
 def load_shots(source: str, n_shots: int | None, reading: ReadOptions) -> Shots:
-    """A task by name or path. But a file with no more rows than are wanted is those pairs."""
+    """A task by name or path. But a file too short to split gives its first rows."""
     path = Path(source).expanduser()
     if path.is_file():
         pairs = all_examples(read_table(read_bytes(path), path, ColumnFinder(reading)))
-        if 0 < len(pairs) <= (Recipe.n_shots if n_shots is None else n_shots):
-            return pairs
+        wanted = Recipe.n_shots if n_shots is None else n_shots
+        if 0 < len(pairs) <= 2 * wanted:
+            return pairs[:wanted]
     return load_task(source, **vars(reading))

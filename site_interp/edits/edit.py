@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from site_interp.data.labels import to_labels
 from site_interp.data.templates import Template, TemplateLike, to_template
 from site_interp.edits.attaching import attached
 from site_interp.edits.batch import Change, one_pass_hooks
@@ -146,6 +147,8 @@ class Edit:
 
     @labels.setter
     def labels(self, value: Any) -> None:
+        if is_built_in(type(self)):
+            raise AttributeError("An edit is immutable. Use with_record(labels=...).")
         vars(self)["labels"] = value  # as with `layers`
 
     @property
@@ -218,6 +221,8 @@ class Edit:
 
     def with_record(self, **record: Any) -> Self:
         """A copy with another `template`, `identity`, `recipe`, `history` or `labels`."""
+        if record.get("labels"):
+            record["labels"] = to_labels(record["labels"])
         other = copy.copy(self)
         other._record = dataclasses.replace(self._record, **record)
         return other

@@ -67,7 +67,7 @@ def _class_of(asked: type, base: type, path: Path | str, name: str, code: list[s
     ]
     if asked.__name__ == name and code and not is_built_in(asked):
         named = [asked]
-    elif code is None and named and issubclass(asked, named[0]):
+    elif code is None and named and issubclass(asked, named[0]) and not is_built_in(asked):
         return asked  # a subclass may read a plain file as one of its own
     if not named:
         raise StorageError(

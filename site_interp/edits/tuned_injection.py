@@ -102,7 +102,8 @@ class TunedInjection(Injection):
 
     def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, details = super()._stored()
-        return tensors | {f"earlier_{k}": v for k, v in self._earlier.items()}, details
+        earlier = self._earlier if self._checkpoints else {}
+        return tensors | {f"earlier_{k}": v for k, v in earlier.items()}, details
 
     @staticmethod
     def _stored_arguments(tensors: dict[str, Tensor], details: dict[str, Any]) -> dict[str, Any]:

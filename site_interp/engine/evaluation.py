@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from jaxtyping import Bool
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.calling import accepts
+from site_interp.calling import accepts, takes
 from site_interp.data.labels import Labels
 from site_interp.data.scoring import Scorer, answer_of, token_f1
 from site_interp.data.task import Task
@@ -23,7 +24,7 @@ from site_interp.engine.choosing import Chooser, LabelsLike, labels_asked
 from site_interp.engine.decoding import Answer, Decoder, line_is_complete
 from site_interp.engine.jobs import running
 from site_interp.engine.questions import Questions
-from site_interp.errors import OptionError
+from site_interp.errors import OptionError, TaskWarning
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
 
@@ -142,8 +143,13 @@ def evaluate(
     )
 
 
-def _own_scores(scorer: Callable[[str, str], float], examples: pd.DataFrame) -> list[float]:
-    values = list(map(scorer, examples["answer"], examples["target"]))
+def _own_scores(scorer: Callable[..., float], examples: pd.DataFrame) -> list[float]:
+    """A function that names its arguments answer and target gets them by name, as in `measure`."""
+    by_name = takes(scorer, "answer") and takes(scorer, "target")
+    values = [
+        scorer(answer=answer, target=target) if by_name else scorer(answer, target)
+        for answer, target in zip(examples["answer"], examples["target"], strict=True)
+    ]
     for value, answer in zip(values, examples["answer"], strict=True):
         if not hasattr(value, "__float__") or math.isnan(value):
             raise OptionError(f"scorer must return a number; for {answer!r} it gave {value!r:.60}.")
@@ -155,7 +161,16 @@ def _chosen_answers(
 ) -> pd.DataFrame:
     prompter = Prompter(model, questions.template)
     chooser = Chooser(prompter, labels)
-    count = len(questions.task.items(questions.split, questions.limit))
+    scorers = questions.scorers()
+    count = len(scorers)
+    if outside := [rule.target for rule in scorers if not any(map(rule.correct, labels))]:
+        warnings.warn(
+            f"{questions.task.name}: {len(outside):,} of {count:,} targets, such as "
+            f"{outside[0]!r:.40}, are not among the {len(labels)} labels, and so count as wrong. "
+            "labels=False (--labels off) lets the model answer freely.",
+            TaskWarning,
+            stacklevel=3,
+        )
     for item in range(_HELD_CHUNK, count):
         questions.prompt(prompter, item, chooser.longest)
     tables = []

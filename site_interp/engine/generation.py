@@ -36,7 +36,7 @@ def generate(
     max_new_tokens: int = MAX_NEW_TOKENS,
     labels: LabelsLike = False,
     probabilities: bool = False,
-    demonstrations: Shots = (),
+    demonstrations: Shots | None = None,
     n_shots: int | None = None,
     seed: int = 0,
     template: TemplateLike | None = None,
@@ -68,17 +68,18 @@ def generate(
         reading: The options of `load_task` for a file or table, such as `input_column`.
     """
     require_flag("probabilities", probabilities)
+    options = ReadOptions.of(reading)
     task = demonstrations if isinstance(demonstrations, Task) else None
     if labels is None or labels is False:
         labels = bool(probabilities)
     held = labels_asked(labels, injection, task)
     batches = stream_answers(
         model,
-        [read_inputs(inputs, ReadOptions.of(reading), lines)],
+        [read_inputs(inputs, options, lines)],
         injection,
         max_new_tokens=max_new_tokens,
         labels=held,
-        shots=shots_from(demonstrations, n_shots, seed),
+        shots=shots_from(demonstrations, n_shots, seed, options),
         template=template,
         allow_other_model=allow_other_model,
         token_budget=token_budget,

@@ -88,11 +88,12 @@ def fit_shared(
     """Fit one task-agnostic α, and pair it with each task's own embedding.
 
     Each training example comes from a task drawn at random, and the validation loss is the mean of
-    the tasks' means. `steps` defaults to 1000. `embeddings`, by task name, saves computing them.
-    Under any recipe only α is fitted, since an offset or a tail would carry a task.
+    the tasks' means. A recipe by name takes 1000 `steps`. `embeddings`, by task name, saves
+    computing them. Only α is fitted, since an offset or a tail would carry a task.
     """
     named = by_name(tasks)
-    settings = to_recipe(recipe, {"steps": SHARED_STEPS, **options})
+    usual = {} if isinstance(recipe, Recipe) else {"steps": SHARED_STEPS}
+    settings = to_recipe(recipe, usual | options)
     common: dict[str, Any] = {
         "recipe": settings.shared(settings.steps),
         "template": to_template(template),

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from transformers.pytorch_utils import Conv1D
 
 Weight = Float[Tensor, "d_out d_in"]
@@ -114,12 +115,20 @@ def _weight_of(layer: Any) -> Weight:
 def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
     weight = _weight_of(layer)
     usual = x.dtype == weight.dtype and x.numel() and not torch.is_autocast_enabled("cpu")
-    if not usual or layer.weight.requires_grad:
+    trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+    if not usual or trains or _is_transformed():
         return type(layer).forward(layer, x)
     packed = vars(layer).get(_PACKED, weight)
     if x.requires_grad and torch.is_grad_enabled():
-        return _Product.apply(x, (weight, packed, layer.bias))
+        # In two dimensions the result is no view, so that a hook may change it in place.
+        rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, layer.bias))
+        return rows.view(*x.shape[:-1], -1)
     return product(x, packed, layer.bias)
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode derivatives are on, of which oneDNN knows nothing."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class _Product(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """A run's evaluations and measures: read from its folder, and computed where they are missing."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,10 +41,11 @@ def trial_work(
         if isinstance(edit := trial.injection, Failed):
             keys.append(None)
             continue
-        key = evaluation_key(store, questions, edit, bool(trial.exact))
-        if trial.exact is None and store.folder.missing("evaluations", [key]):
-            trial = dataclasses.replace(trial, exact=True)
-            key = evaluation_key(store, questions, edit, True)
+        key = evaluation_key(store, questions, edit, trial.exact is not False)
+        if trial.exact is None:
+            without = evaluation_key(store, questions, edit, False)
+            if store.folder.missing("evaluations", [key, without]) == [key]:
+                key = without
         jobs[key] = _Job(trial.task, trial, questions)
         keys.append(key)
     return Work(_EVALUATIONS, jobs), keys
@@ -83,10 +83,16 @@ def _compute_evaluations(store: Store, jobs: Jobs) -> None:
     trials = [job.request for job in jobs.values()]
     edits = [trial.injection for trial in trials]
     check_edits(edits, model)
-    settled = [Scorer.both_are_settled if t.exact else Scorer.correct_is_settled for t in trials]
+    exacts = [trial.exact is not False for trial in trials]
+    settled = [
+        Scorer.both_are_settled if wanted else Scorer.correct_is_settled for wanted in exacts
+    ]
     found = verdicts(model, next(iter(jobs.values())).questions, edits, settled)
     for key, trial, correct, exact in zip(jobs, trials, *found, strict=True):
-        result = {"correct": _bits(correct), "exact": _bits(exact if trial.exact else ())}
+        result = {
+            "correct": _bits(correct),
+            "exact": _bits(exact if trial.exact is not False else ()),
+        }
         store.folder.write("evaluations", key, {"task": trial.task.name, **result})
 
 

@@ -28,6 +28,7 @@ def test_a_closed_set_is_told_from_free_text_and_from_copying(task, tickets):
         len(labels_of(si.load_task([(f"{i} {w[::-1]}", w) for i in range(9) for w in words]))) == 12
     )
     assert labels_of(si.load_task([(f"yes or no {i}", ["yes", "no"][i % 2]) for i in range(40)]))
+    assert labels_of(si.load_task([(x, y + "\nmore") for x, y in tickets.train])) == ()
     unseen = si.Task("t", tickets.train, tickets.valid, [("a", "new")])
     assert labels_of(unseen) == LABELS
     for path in (Path(__file__).parents[2] / "analyses/labelling").glob("*.csv"):
@@ -65,6 +66,12 @@ def test_labels_travel_with_the_edit(model, tickets, recipe, tmp_path):
     assert set(si.generate(model, ["cat", "dog"], injection, labels=["x y", "z"])) <= {"x y", "z"}
 
 
+def test_targets_outside_the_labels_are_counted(model, tickets):
+    lacking = sum(y == "lost" for _, y in tickets.test)
+    with pytest.warns(si.TaskWarning, match=f"{lacking} of 12 targets, such as 'lost'"):
+        si.evaluate(model, tickets, labels=LABELS[:2])
+
+
 @pytest.mark.parametrize("labels", [True, "late", ["one"], ["a", " "], ["a", "b\nc"]])
 def test_labels_that_are_missing_or_no_set_are_refused(model, task, labels):
     with pytest.raises(si.OptionError, match="labels"):
@@ -96,6 +103,10 @@ def test_f1_and_a_users_scorer_are_means_over_the_answers(model, task):
     assert found.examples["score"].tolist() == gaps and found.score == pytest.approx(sum(gaps) / 6)
     measured = si.measure(model, own, {"plain": None}, metric="f1", max_new_tokens=20)["plain"]
     assert 0 < found.f1 < 1 and found.f1 == pytest.approx(measured)
+    swapped = si.evaluate(
+        model, own, scorer=lambda target, answer: len(target) - len(answer), max_new_tokens=20
+    )
+    assert swapped.score == found.score
     for wrong in (len, "f1", lambda answer, target: "good"):
         with pytest.raises(si.OptionError, match="scorer must"):
             si.evaluate(model, task, scorer=wrong, limit=1)
@@ -107,6 +118,12 @@ def test_generate_takes_demonstrations(model, reference, task):
     assert si.generate(model, ["cat"], demonstrations=task, n_shots=3, seed=5) == expected
     for given in (shots, iter(shots), pd.DataFrame(shots)):
         assert si.generate(model, ["cat"], demonstrations=given) == expected
+    table = pd.DataFrame(shots, columns=["word", "many"]).assign(note="")
+    columns = {"input_column": "word", "output_column": "many"}
+    assert (
+        si.generate(model, pd.DataFrame({"word": ["cat"]}), demonstrations=table, **columns)
+        == expected
+    )
     for wrong in ({"n_shots": 3}, {"demonstrations": "demo-plural"}):
         with pytest.raises(si.OptionError, match="demonstrations"):
             si.generate(model, ["cat"], **wrong)

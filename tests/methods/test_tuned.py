@@ -120,6 +120,8 @@ def test_its_file_is_format_2_and_a_plain_injections_is_still_format_1(model, fi
     for again in (si.Injection.load(path), si.Edit.load(path), Mine.load(path)):
         assert type(again) is si.TunedInjection and again.recipe == fitted.recipe
         assert all(map(torch.equal, tensors(again.at_step(2)), tensors(fitted.at_step(2))))
+    with pytest.raises(si.StorageError, match="not a TunedInjection"):
+        si.TunedInjection.load(tmp_path / "plain.safetensors")
     si.chain(fitted, fitted.hard()).save(path)
     assert all(map(torch.equal, tensors(si.Edit.load(path).edits[0]), tensors(fitted)))
 
@@ -172,6 +174,22 @@ def test_studies_take_it_and_resume(model, tasks, fitted, tmp_path):
     close(shared.embedding, fitted.at_step(0).embedding)
     assert si.studies.open_run(tmp_path)[0].recipe == recipe
     assert si.Run(tmp_path, model, recipe="tuned").recipe == si.Recipe.named("tuned")
+
+
+def test_exact_match_is_added_unless_the_folder_has_the_result_without_it(model, task, tmp_path):
+    run = si.Run(tmp_path, model, limit=2)
+
+    def scored(exact, n_shots):
+        trial = si.studies.Trial(task, n_shots=n_shots, exact=exact)
+        return run.score([trial])["exact_accuracy"].notna()[0]
+
+    assert [scored(exact, 0) for exact in (None, False, None)] == [True, False, True]
+    assert [scored(exact, 1) for exact in (False, None, True, None)] == [False, False, True, True]
+
+
+def test_a_shared_fit_keeps_the_steps_of_a_given_recipe(model, tasks):
+    (shared,) = si.fit_shared(model, tasks[:1], recipe=si.Recipe(**QUICK)).values()
+    assert shared.recipe["steps"] == 4
 
 
 def test_i2cl_equals_the_plain_version(model, reference, task):

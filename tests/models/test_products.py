@@ -60,3 +60,19 @@ def test_a_weight_that_changes_or_trains_inside_a_job_is_seen():
         close(layer(x), layer.bias.expand(2, -1))
         layer.requires_grad_(True)(x).sum().backward()
     close(layer.weight.grad[0], x.sum(0))
+
+
+def test_hooks_in_place_and_torchs_transforms_work_as_without_it():
+    layer = nn.Linear(256, 256).requires_grad_(False)
+    x, tangent = torch.randn(2, 2, 3, 256)
+
+    def results():
+        given = x.clone().requires_grad_()
+        layer(given).mul_(2).square().sum().backward()
+        slope = torch.func.grad(lambda x: layer(x).square().sum())(x)
+        return given.grad, slope, torch.func.jvp(layer, (x,), (tangent,))[1]
+
+    expected = results()
+    with products.fast_products(layer):
+        for found, wanted in zip(results(), expected, strict=True):
+            close(found, wanted)

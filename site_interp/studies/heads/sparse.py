@@ -7,6 +7,7 @@ the one with the lowest validation loss. Test items play no part in the choice.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -151,6 +152,12 @@ def _valid(accuracy: float, exact: float) -> dict[str, Any]:
 def _candidates(
     run: Run, tasks: Sequence[Task], search: HeadSearch
 ) -> dict[str, list[ShortList] | Failed]:
+    if run.recipe.tail or run.recipe.offset_lr:
+        warnings.warn(
+            "Short lists are fitted with gates alone, but this recipe's dense fits also have an "
+            "offset or a tail, so the two do not compare. Use the paper's recipe for head roles.",
+            stacklevel=3,
+        )
     dense = run.injections(tasks)
     paths = _paths(run, tasks, dense, search)
     sets = {
