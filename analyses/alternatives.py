@@ -36,7 +36,7 @@ class Options(StudyOptions):
     tasks: tuple[str, ...] = ("twelve",)
     lora_lrs: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
     """LoRA's learning rates, of which the one with the lowest mean validation loss is used."""
-    lora_tasks: int = 3
+    lora_tasks: int = 2
     """The first so many tasks choose it."""
 
 
@@ -46,7 +46,11 @@ class Bench:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.run = options.open_run()
-        self.common = {"seed": options.seed, "template": self.run.template, "progress": False}
+        self.common: dict[str, Any] = {
+            "seed": options.seed,
+            "template": self.run.template,
+            "progress": False,
+        }
 
     def kept(self, task: si.Task, settings: object, measure: Callable[[], Measured]) -> Measured:
         options = self.options
@@ -65,7 +69,7 @@ class Bench:
         return stored
 
     def scored(self, model: Any, task: si.Task, edit: Any = None, n_shots: int = 0) -> Measured:
-        asked = {"limit": self.options.limit, "demo_sets": self.options.demo_sets}
+        asked: dict[str, Any] = {"limit": self.options.limit, "demo_sets": self.options.demo_sets}
         score = partial(si.evaluate, model, task, edit, **self.common)
         score(limit=1)  # a model's first pass pays for its checks
         seconds, result = timed(partial(score, n_shots=n_shots, **asked))
@@ -135,7 +139,7 @@ def main(options: Options) -> int:
         return sum(bench.lora(task, lr)["validation_loss"] for task in tasks[: options.lora_tasks])
 
     lr = min(options.lora_lrs, key=lora_loss)
-    methods = {
+    methods: dict[str, Callable[[si.Task], Measured]] = {
         "0-shot": partial(bench.prompting, n_shots=0),
         "10-shot": partial(bench.prompting, n_shots=10),
         "Task vector": baseline("task_vector"),
