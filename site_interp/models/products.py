@@ -119,6 +119,8 @@ def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows
     if not usual or trains or _is_transformed():
         return type(layer).forward(layer, x)
     packed = vars(layer).get(_PACKED, weight)
+    if packed is weight and weight.dtype == torch.bfloat16:  # for which torch calls oneDNN itself
+        return type(layer).forward(layer, x)
     if x.requires_grad and torch.is_grad_enabled():
         # In two dimensions the result is no view, so that a hook may change it in place.
         rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, layer.bias))
@@ -141,6 +143,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():  # a gradient of this gradient is wanted
+        # Gradients are on where a gradient of this gradient is wanted.
+        if torch.is_grad_enabled() or gradient.dtype == torch.bfloat16:
             return gradient @ ctx.weight, None
         return product(gradient, ctx.weight.T), None

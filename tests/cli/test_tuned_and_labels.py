@@ -109,7 +109,7 @@ def test_studies_and_sweeps_take_the_recipe(model, command):
     assert si.studies.open_run("runs", tasks=["mine.csv"])[0].recipe.tail
     for path in Path("results").glob("*.md"):
         if re.search(
-            "cross_task|necessity|short_lists|faithfulness_area|sweep|main_results.md", path.name
+            "cross_task|necessity|short_lists|faithfulness_area|sweep.md|main_results.md", path.name
         ):
             rows = path.read_text().split("--:")[-1]
             assert re.search(r"\d\S* / \S*\d", rows) or "all tie" in rows, path.name

@@ -56,7 +56,7 @@ def test_a_job_goes_on_under_half_the_budget(job, error, model, task):
 def test_decoding_keeps_the_answers_that_it_has(model, task):
     options = {"n_shots": 2, "limit": 20, "max_new_tokens": 2, "token_budget": 256}
     with pytest.warns(UserWarning, match="budget of 128"):
-        found = si.evaluate(cramped(16, after=40), task, **options)
+        found = si.evaluate(cramped(8, after=60), task, **options)
     assert found.examples.equals(si.evaluate(model, task, **options).examples)
 
 

@@ -37,7 +37,8 @@ def test_outputs_and_gradients_of_both_orders(rows, packed, dtype):
         if expected is None:
             assert model[0](x).shape == (0, 257)
         else:
-            assert dtype != torch.float32 or type(model(x).grad_fn).__name__ == "_ProductBackward"
+            step = model(x).grad_fn.next_functions[0][0]
+            assert dtype != torch.float32 or step.name() == "_ProductBackward"
             for found, wanted in zip(results(), expected, strict=True):
                 close(found, wanted, 1e-5 if dtype == torch.float32 else 2e-2)
     assert not any({"forward", products._PACKED} & vars(layer).keys() for layer in layers)
