@@ -3,9 +3,16 @@ from . import engine as engine
 from . import explorer as explorer
 from . import studies as studies
 from . import viz as viz
+from .attribution.ablating import faithfulness as faithfulness
+from .attribution.cards import pair_card as pair_card
+from .attribution.result import Attribution as Attribution
+from .attribution.scoring import attribute as attribute
+from .data.circuits import CIRCUITS as CIRCUITS
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task
 from .data.loading import load_tasks as load_tasks
+from .data.pairs import Pairs as Pairs
+from .data.reading.pair_files import load_pairs as load_pairs
 from .data.task import Example as Example
 from .data.task import Task as Task
 from .data.templates import Template as Template

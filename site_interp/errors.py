@@ -75,6 +75,11 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
         raise OptionError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} must be one of {', '.join(choices)}; got {value!r:.60}.")
+
+
 def require_flag(name: str, value: object) -> None:
     """Refuse text such as "no", which Python would take for true."""
     if isinstance(value, str) or value not in (True, False):

@@ -10,10 +10,13 @@ from tyro.conf import Positional
 
 import site_interp as si
 from site_interp.cli.options import RunOptions, exit_status
+from site_interp.data.heads import head_name
 from site_interp.settings.head_search import HeadSearch
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_PRINTED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +32,13 @@ class Heads(RunOptions):
         run = self.open_run()
         path = si.studies.sparse_path(run, tasks, self.search)
         plain = run.score([si.studies.Trial(task, split="valid", exact=False) for task in tasks])
+        scores = si.studies.head_scores(run, tasks, self.search)
+        effects = scores[scores["score"] == "causal effect"]
         for _, unaided in plain.iterrows():
             rows = path[path["task"] == unaided["task"]]
             if rows["chosen"].any():
                 self._print(rows, unaided)
+                _print_effects(effects[effects["task"] == unaided["task"]])
         return exit_status(run.failures)
 
     def _print(self, path: "pd.DataFrame", unaided: "pd.Series") -> None:
@@ -61,6 +67,9 @@ class Heads(RunOptions):
                 )
             cause += f" This is the best set of up to {self.search.longest(dense['heads'])}."
             print(f"warning: {chosen['task']}: {cause}", file=sys.stderr)
-        elif unaided["accuracy"] >= self.search.keep * dense["valid_accuracy"]:
-            cause = f"the model keeps {share} with no injection at all ({unaided['accuracy']:.1%})"
-            print(f"warning: {chosen['task']}: {cause}, so the list says little.", file=sys.stderr)
+
+
+def _print_effects(effects: "pd.DataFrame") -> None:
+    print("  The heads that lower the first token's loss most, each injected alone:")
+    for row in effects.nlargest(_PRINTED, "value").itertuples():
+        print(f"    {head_name(row.layer, row.head):<8}{row.value:+.3f}")

@@ -31,6 +31,8 @@ SOME_FAILED = 3  # the exit status when some tasks failed; 1 is an error, and 2 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    """How a model is loaded and run."""
+
     device: str | None = None
     """cpu, cuda, cuda:N or mps. By default the best one present."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -38,6 +38,29 @@ class HeadCard:
     """The `token`s that its part of the embedding favours, each with its `logit`."""
     removal: "pd.DataFrame"
     """The right first token's mean `probability` in each `setting`, with the head and `removed`."""
+    fit: str = "dense"
+    """The name of the fit that it describes."""
 
     def __repr__(self) -> str:
         return f"HeadCard({self.name} in {self.task!r})"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PairCard:
+    """What one head does on some pairs of prompts."""
+
+    name: str
+    pairs: str
+    score: float
+    error: float
+    scored_by: str
+    """The method and the metric."""
+    attention: "pd.DataFrame"
+    """Each `position` and `token` of a clean prompt, with its `weight` from the last token."""
+    direct: "pd.DataFrame"
+    """What it adds directly to the `logit` of each `token`, answer and wrong, over `n` pairs."""
+    kinds: "pd.DataFrame"
+    """The `share` of its attention that goes where each `kind` of head looks, in repeated text."""
+
+    def __repr__(self) -> str:
+        return f"PairCard({self.name} on {self.pairs!r})"

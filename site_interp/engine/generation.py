@@ -1,5 +1,6 @@
 """Answers to inputs that have no target: all at once, or batch by batch."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -85,7 +86,7 @@ def generate(
         token_budget=token_budget,
         progress=progress,
     )
-    found = [pair for batch in batches for pair in batch]
+    found = list(itertools.chain.from_iterable(batches))
     if not probabilities:
         return [answer for _, answer in found]
     columns = columns_of(held)

@@ -2,6 +2,7 @@
 
 run, tasks = si.studies.open_run("runs")
 si.explorer.Explorer(run, tasks)
+si.explorer.AttributionExplorer(model, pairs, si.attribute(model, pairs))
 """
 
 from site_interp.errors import SiteError
@@ -15,6 +16,7 @@ except ImportError as error:
         "viz.head_card(studies.head_card(...)) draws a head's card."
     ) from error
 
+from site_interp.explorer.pairs import AttributionExplorer
 from site_interp.explorer.widget import Explorer
 
-__all__ = ["Explorer"]
+__all__ = ["AttributionExplorer", "Explorer"]

@@ -1,34 +1,40 @@
 """Pick a task, click a head, and try the chosen heads on an input."""
 
-import functools
 import html
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from site_interp.data.heads import HeadCard, head_name, parse_head
+from site_interp.data.heads import HeadCard
 from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Injection
 from site_interp.engine.generation import generate
-from site_interp.errors import SiteError, TaskError
+from site_interp.errors import TaskError
+from site_interp.explorer.panel import NARROW, Panel
 from site_interp.methods.request import Failed
 from site_interp.runs.run import Run
 from site_interp.studies.heads.cards import head_card
 from site_interp.studies.heads.sparse import ShortList
 from site_interp.viz.heads import card as card_plot
-from site_interp.viz.style import RED, SCALE, styled
+from site_interp.viz.style import SCALE
+
+_FITS = {
+    "sparse": "SITE fitted with a penalty on open gates, so that few stay open.",
+    "short list": "The few heads of a sparse fit that are enough for the task, each fully open.",
+    "dense": "SITE fitted as usual. About half of the gates end up open.",
+}
 
 
-class Explorer(widgets.VBox):
+class Explorer(Panel):
     """A layer × head map of α, the card of the head that is clicked, and the model's answer.
 
         Explorer(run, tasks)                                    # the dense fits
         Explorer(run, tasks, studies.short_lists(run, tasks))   # and the sparse ones and lists
 
-    The controls `task`, `fit`, `head`, `threshold` and `text` can be set from code through their
-    `value`, and `card` holds the numbers on show.
+    The controls `task`, `fit`, `head`, `switch`, `threshold` and `text` can be set from code
+    through their `value`, and `card` holds the numbers on show.
     """
 
     def __init__(
@@ -51,69 +57,57 @@ class Explorer(widgets.VBox):
             "dense": dense,
         }
         self._fits = {name: by_task for name, by_task in fits.items() if by_task}
-        layers, heads = next(iter(dense.values())).alpha.shape
-        names = [head_name(layer, head) for layer in range(layers) for head in range(heads)]
-        narrow = {"layout": {"width": "220px"}}
+        heatmap = go.Heatmap(
+            colorscale=SCALE,
+            zmin=0,
+            zmax=1,
+            colorbar={"title": "α", "thickness": 14},
+            hovertemplate="Head: L%{x}H%{y}<br>α: %{z:.3f}<extra></extra>",
+        )
+        self._make_controls(next(iter(dense.values())).alpha.shape, "Inject this head", heatmap)
         self.task = widgets.Dropdown(options=list(dense), description="Task")
-        self.fit = widgets.Dropdown(options=list(self._fits), description="Fit", **narrow)
-        self.head = widgets.Dropdown(options=names, description="Head", **narrow)
+        self.fit = widgets.Dropdown(options=list(self._fits), description="Fit", **NARROW)
         self.threshold = widgets.FloatSlider(
             0.5, min=0, max=1, step=0.01, description="α above", continuous_update=False
         )
         self.text = widgets.Text(description="Input", continuous_update=False)
-        self.answer = widgets.HTML()
-        self.status = widgets.HTML()
-        self._prompt = widgets.HTML()
         self.card: HeadCard | None = None
-        self.map = _empty_map()
-        self._card = go.FigureWidget()
-        self._busy = False
-        rows = [[self.task, self.fit, self.head], [self.threshold, self.text]]
-        top, trial = map(widgets.HBox, rows)
-        super().__init__([top, self.map, trial, self.answer, self.status, self._card, self._prompt])
+        self._about = widgets.HTML()
+        self._switched: dict[tuple[int, int], bool] = {}
+        self._example = ""
+        top = widgets.HBox([self.task, self.fit, self.head])
+        trial = widgets.HBox([self.threshold, self.switch, self.text])
+        super().__init__(
+            [top, self._about, self.map, trial, self.answer, self.status, self._card, self._prompt]
+        )
 
-        self.map.data[0].on_click(self._clicked)
         shown = (self._draw_map, self._show_answer, self._show_card)
-        everything = (self._settle_fit, self._start_task, *shown)
-        for control, steps in (
-            (self.task, everything),
-            (self.fit, (self._settle_fit, *shown)),
-            (self.head, (self._draw_map, self._show_card)),
-            (self.threshold, (self._draw_map, self._show_answer)),
-            (self.text, (self._show_answer,)),
-        ):
-            control.observe(functools.partial(self._update, steps), "value")
+        everything = (self._switched.clear, self._settle_fit, self._start_task, *shown)
+        self._watch(self.task, *everything)
+        self._watch(self.fit, self._switched.clear, self._settle_fit, *shown)
+        self._watch(self.head, self._draw_map, self._show_card)
+        self._watch(self.threshold, self._switched.clear, *shown)
+        self._watch(self.switch, self._switch, *shown)
+        self._watch(self.text, self._show_answer)
         self._update(everything)
 
     @property
     def injection(self) -> Injection:
-        """The task's embedding, injected hard into the heads above the threshold."""
-        return self._shown.replace(alpha=self._shown.alpha > self.threshold.value)
+        """The task's embedding, injected hard into the dotted heads.
+
+        Those are the heads above the threshold, but for any that were switched on or off.
+        """
+        dotted = self._shown.alpha > self.threshold.value
+        for head, value in self._switched.items():
+            dotted[head] = value
+        return self._shown.replace(alpha=dotted)
 
     @property
     def _shown(self) -> Injection:
         return self._fits[self.fit.value][self.task.value]
 
-    def _update(self, steps: Sequence[Callable[[], None]], change: Any = None) -> None:
-        """An error in a widget's callback would be lost, so it is shown."""
-        if self._busy:  # a step has set another control
-            return
-        self._busy = True
-        self.status.value = "<i>Working…</i>"
-        message = ""
-        try:
-            for step in steps:
-                try:
-                    step()
-                except SiteError as error:
-                    message = str(error)
-        finally:
-            self._busy = False
-            self.status.value = f'<span style="color:{RED}">{html.escape(message)}</span>'
-
-    def _clicked(self, trace: Any, points: Any, state: Any) -> None:
-        if points.xs:
-            self.head.value = head_name(int(points.xs[0]), int(points.ys[0]))
+    def _switch(self) -> None:
+        self._switched[self._place] = self.switch.value
 
     def _settle_fit(self) -> None:
         if self.task.value not in self._fits[self.fit.value]:
@@ -121,21 +115,16 @@ class Explorer(widgets.VBox):
             raise TaskError(f"{self.task.value} has no short list here, so its dense fit is shown.")
 
     def _start_task(self) -> None:
-        self.text.value = self._tasks[self.task.value].items("valid")[0].input
+        """The last task's example makes way for this one's. What the user typed stays."""
+        example = self._tasks[self.task.value].items("valid")[0].input
+        if self.text.value in (self._example, ""):
+            self.text.value = example
+        self._example = example
         self.head.value = self._shown.top(1).heads()[0]
 
     def _draw_map(self) -> None:
-        alpha = self._shown.alpha
-        chosen = self.injection.alpha.nonzero()
-        layer, head = parse_head(self.head.value, *alpha.shape)
-        heatmap, dots, frame = self.map.data
-        with self.map.batch_update():
-            heatmap.z = alpha.T.tolist()
-            dots.x, dots.y = chosen.T.tolist()
-            frame.x = [layer + side for side in (-0.5, 0.5, 0.5, -0.5, -0.5)]
-            frame.y = [head + side for side in (-0.5, -0.5, 0.5, 0.5, -0.5)]
-            self.map.update_xaxes(range=[-0.5, alpha.shape[0] - 0.5])
-            self.map.update_yaxes(range=[-0.5, alpha.shape[1] - 0.5])
+        self._about.value = f"<b>{self.fit.value.capitalize()}:</b> {_FITS[self.fit.value]}"
+        self._draw(self._shown.alpha, self.injection.alpha > 0)
 
     def _show_answer(self) -> None:
         self.answer.value = ""
@@ -150,30 +139,20 @@ class Explorer(widgets.VBox):
             f"With the {len(chosen.heads())} dotted heads: <b><code>{injected}</code></b> &emsp; "
             f"With none: <code>{plain}</code>"
         )
+        task = self._tasks[self.task.value]
+        if expected := dict((*task.train, *task.valid, *task.test)).get(self.text.value):
+            self.answer.value += f" &emsp; Expected: <code>{html.escape(expected)}</code>"
 
     def _show_card(self) -> None:
         self.card = None
-        self._card.data = []
-        self._prompt.value = ""
-        tasks = list(self._tasks.values())
-        fits = self._fits[self.fit.value]
-        self.card = head_card(self._run, tasks, self.task.value, self.head.value, fits=fits)
-        figure = card_plot.head_card(self.card)
-        self._card.layout = figure.layout
-        self._card.add_traces(figure.data)
-        self._prompt.value = card_plot.attention_text(self.card)
-
-
-def _empty_map() -> go.FigureWidget:
-    heatmap = go.Heatmap(
-        colorscale=SCALE,
-        zmin=0,
-        zmax=1,
-        colorbar={"title": "α", "thickness": 14},
-        hovertemplate="Head: L%{x}H%{y}<br>α: %{z:.3f}<extra></extra>",
-    )
-    dots = go.Scatter(mode="markers", marker={"color": "black", "size": 4}, hoverinfo="skip")
-    frame = go.Scatter(mode="lines", line={"color": RED, "width": 3}, hoverinfo="skip")
-    figure = go.FigureWidget([heatmap, dots, frame])
-    figure.update_xaxes(title="Layer", fixedrange=True).update_yaxes(title="Head", fixedrange=True)
-    return styled(figure, 860, 270, showlegend=False, margin={"l": 60, "r": 20, "t": 15, "b": 45})
+        self._draw_card()
+        self.card = head_card(
+            self._run,
+            list(self._tasks.values()),
+            self.task.value,
+            self.head.value,
+            fits=self._fits[self.fit.value],
+            fit_name=self.fit.value,
+            injected=self.injection,
+        )
+        self._draw_card(card_plot.head_card(self.card), card_plot.attention_text(self.card))

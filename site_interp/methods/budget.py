@@ -27,10 +27,8 @@ class Budget:
         self._taken = 0
 
     def training(self, logits: Gates) -> Gates:
-        """The gates of the current step. Opening one closes the others, in the gradient too."""
-        slope = logits.detach().sigmoid() * (-logits.detach()).sigmoid()
-        level = (slope * logits).sum((1, 2), keepdim=True) / slope.sum((1, 2), keepdim=True)
-        soft = (logits - (level - level.detach())).sigmoid()
+        """The gates of the current step."""
+        soft = _rival_gates(logits)
         if self._taken / self._steps <= _PHASE:
             return soft
         return hard_gates(logits, self._heads) + (soft - soft.detach())
@@ -49,6 +47,18 @@ class Budget:
 
         adam.register_step_post_hook(after_step)
         return adam
+
+
+def gates_summing_to(logits: Gates, total: float) -> Gates:
+    """sigmoid(logits − τ), with each problem's τ such that they sum to `total`."""
+    return _rival_gates(logits + (summing_to(logits.detach(), total) - logits.detach()))
+
+
+def _rival_gates(logits: Gates) -> Gates:
+    """Their sigmoid, with a gradient in which opening one gate closes the others."""
+    slope = logits.detach().sigmoid() * (-logits.detach()).sigmoid()
+    level = (slope * logits).sum((1, 2), keepdim=True) / slope.sum((1, 2), keepdim=True)
+    return (logits - (level - level.detach())).sigmoid()
 
 
 def hard_gates(logits: Gates, heads: int) -> Gates:

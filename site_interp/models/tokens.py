@@ -120,7 +120,7 @@ class Prompter:
         """An answer after the template's space, unless that space would be a token by itself."""
         if answer not in self._written:
             spaced = self._gap + answer.strip()
-            first = self._continuation(self.text("a"), spaced)[:1]
+            first = self.continuation(self.text("a"), spaced)[:1]
             self._written[answer] = (
                 spaced if self.tokenizer.decode(first).strip() else answer.strip()
             )
@@ -128,7 +128,7 @@ class Prompter:
 
     def answer_tokens(self, example: Example) -> Tokens:
         """The tokens that should follow the example's zero-shot prompt."""
-        return self._continuation(self.text(example.input), self.written(example.output))
+        return self.continuation(self.text(example.input), self.written(example.output))
 
     def targets(self, example: Example, loss: str) -> Tokens:
         """The tokens that a loss reads. A line ends as it does in a demonstration."""
@@ -138,9 +138,9 @@ class Prompter:
         shown = self.text("a", [Example("a", "<y>")])
         written = self.written(example.output)
         after = shown.rpartition("<y>")[2].lstrip(" ")
-        return answer + self._continuation(self.text(example.input) + written, after)[:1]
+        return answer + self.continuation(self.text(example.input) + written, after)[:1]
 
-    def _continuation(self, prompt: str, answer: str) -> Tokens:
+    def continuation(self, prompt: str, answer: str) -> Tokens:
         """The tokens of prompt + answer beyond the prompt's.
 
         Where the two merge (`:` and `(` into `:(`), the model still sees the prompt's own last

@@ -35,7 +35,9 @@ class Probe:
 
     The result is [edit, item]: `of` the first token's `loss`, or of any metric that `si.measure`
     takes. For injections it can be the `gradient` of the mean loss by α, as [edit, layer, head].
-    Items with shots share one set of demonstrations.
+    Items with shots share one set of demonstrations. With `of` as `attribution by patch` or
+    `attribution by gradient` it is [edit, layer, head]: the fall in the validation items' loss when
+    that head alone has the value that it has under the edit.
     """
 
     task: Task

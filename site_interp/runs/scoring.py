@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
+from site_interp.attribution.scoring import attribute
 from site_interp.data.scoring import Scorer
 from site_interp.data.task import Task
 from site_interp.edits.checking import check_edits
@@ -15,6 +17,7 @@ from site_interp.engine.evaluation import verdicts
 from site_interp.engine.measuring import metric_table
 from site_interp.engine.questions import Questions
 from site_interp.engine.scores import field_gradients
+from site_interp.errors import OptionError
 from site_interp.files import digest
 from site_interp.methods.request import Failed
 from site_interp.runs.keys import evaluation_key, measure_key, questions_key
@@ -22,6 +25,7 @@ from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.store import Jobs, Kind, Store, Work, grouped, one_by_one
 
 _MEASURE_VERSION = 1
+_ATTRIBUTION = "attribution by "
 
 
 class _Job(NamedTuple):
@@ -103,12 +107,30 @@ def _compute_measures(store: Store, jobs: Jobs) -> None:
         check_edits(edits, model)
         if probe.of == "gradient":
             values = field_gradients(model, questions.items(model), edits, "alpha")
+        elif isinstance(probe.of, str) and probe.of.startswith(_ATTRIBUTION):
+            values = torch.stack([_attributed(model, probe, questions, edit) for edit in edits])
         else:
             values = metric_table(
                 model, questions, edits, "nll" if probe.of == "loss" else probe.of
             )
         path = store.folder.path("measures", key)
         write_tensors(path, "measure", _MEASURE_VERSION, {"values": values}, {"task": task.name})
+
+
+def _attributed(model: Any, probe: Probe, questions: Questions, edit: Any) -> Tensor:
+    if probe.split != "valid" or probe.n_shots:
+        raise OptionError("An attribution probe is of the valid split, with no shots.")
+    return attribute(
+        model,
+        probe.task,
+        method=str(probe.of).removeprefix(_ATTRIBUTION),
+        metric="nll",
+        direction="denoising",
+        edit=edit,
+        limit=probe.limit,
+        template=questions.template,
+        check=False,
+    ).heads
 
 
 _EVALUATIONS = Kind("evaluations", _evaluation_groups, _compute_evaluations)

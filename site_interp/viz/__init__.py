@@ -7,11 +7,12 @@ viz.save([section], "figures")
 
 from site_interp.viz.ablation import ablations
 from site_interp.viz.alphas import alpha_distribution
+from site_interp.viz.attribution import attribution
 from site_interp.viz.comparisons import hard_injection, main_results, task_agnostic
 from site_interp.viz.dynamics import training_dynamics
 from site_interp.viz.export import save
 from site_interp.viz.frames import draw, heatmap, table
-from site_interp.viz.heads.card import head_card
+from site_interp.viz.heads.card import head_card, pair_card
 from site_interp.viz.heads.controls import content_controls
 from site_interp.viz.heads.faithfulness import faithfulness
 from site_interp.viz.heads.pairs import compare_tasks, task_similarity
@@ -30,6 +31,7 @@ __all__ = [
     "Table",
     "ablations",
     "alpha_distribution",
+    "attribution",
     "compare_tasks",
     "content_controls",
     "cross_task",
@@ -39,6 +41,7 @@ __all__ = [
     "head_card",
     "heatmap",
     "main_results",
+    "pair_card",
     "runtime",
     "save",
     "sparse_heads",

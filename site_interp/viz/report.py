@@ -21,8 +21,12 @@ def write_report(
     settings: Mapping[str, object] | None = None,
     tasks: Iterable[Task] = (),
     failures: Mapping[str, str] | None = None,
+    about_site: bool = True,
 ) -> None:
-    """Write a page that opens offline. It quotes the first test example of each task."""
+    """Write a page that opens offline. It quotes the first test example of each task.
+
+    With `about_site`, it starts by explaining SITE and its terms.
+    """
 
     def plot(chart: Chart) -> Markup:
         options = {"full_html": False, "include_plotlyjs": False, "config": PLOTLY_CONFIG}
@@ -36,6 +40,7 @@ def write_report(
         settings=settings or {},
         tasks=list(tasks),
         failures=failures or {},
+        about_site=about_site,
         plot=plot,
         plotly=Markup(get_plotlyjs()),
     )

@@ -38,8 +38,61 @@ def test_the_answer_follows_the_threshold_and_the_task(explorer):
 def test_an_error_is_shown_and_the_explorer_goes_on(explorer):
     explorer.text.value = "1" * 3000
     assert "context holds" in explorer.status.value and not explorer.answer.value
+    explorer.text.value = ""
     explorer.task.value = "three"
     assert "dense fit is shown" in explorer.status.value and "<code>3" in explorer.answer.value
+
+
+def test_one_head_can_be_switched_and_the_card_follows_the_dotted_heads(explorer):
+    def injected():
+        return explorer.card.removal["probability"][0]
+
+    whole, head = injected(), explorer.head.value
+    assert explorer.switch.value and "sparse fit" in explorer._card.layout.title.text
+    assert "penalty" in explorer._about.value
+    explorer.switch.value = False
+    assert "the 2 dotted heads" in explorer.answer.value and head not in explorer.injection.heads()
+    explorer.threshold.value = 1
+    assert injected() < 0.1 < 0.9 < whole and not explorer.switch.value
+    explorer.switch.value = True
+    assert explorer.injection.heads() == [head]
+
+
+def test_the_expected_answer_is_shown_and_a_typed_input_stays(explorer):
+    assert "Expected: <code>7" in explorer.answer.value
+    explorer.text.value = "typed"
+    explorer.task.value = "three"
+    assert explorer.text.value == "typed" and "Expected" not in explorer.answer.value
+
+
+def test_an_attribution_opens_and_its_heads_can_be_ablated():
+    model = planted.pair().model
+    pairs = si.load_pairs([(f"{x}7<b>", f"{x}3<b>", "7", "3") for x in "jqxz"], space=False)
+    found = si.attribute(model, pairs, method="patch", check=False)
+    explorer = si.explorer.AttributionExplorer(model, pairs, found)
+    assert explorer.card.name in planted.CARRIERS and explorer.card.direct["logit"][0] > 0
+    assert "&lt;b&gt;" in explorer.answer.value and not explorer.status.value.count("Working")
+    explorer.switch.value = True
+    fall = (explorer.answers["metric"] - explorer.answers["metric_ablated"]).mean()
+    assert fall == pytest.approx(found.heads.max().item(), abs=1e-3)
+    explorer.top.value = 2
+    assert set(explorer.ablated) == set(planted.CARRIERS)
+    assert explorer.answers["metric_ablated"].mean() < 0 < explorer.answers["metric"].mean()
+    explorer.ablate([])
+    assert explorer.answers["metric_ablated"].equals(explorer.answers["metric"])
+
+
+def test_the_ioi_notebook_runs(model_folder, tmp_path):
+    notebook = nbformat.read(NOTEBOOK.with_name("ioi_heads.ipynb"), 4)
+    notebook.cells[
+        1
+    ].source += f"\nMODEL, PAIRS, HELD_OUT = {str(model_folder)!r}, PAIRS[:2], PAIRS[:2]"
+    notebook.cells[1].source += "\nPAIRS = HELD_OUT = [(*pair[:2], 's', 'c') for pair in PAIRS]"
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    kinds = [kind for output in outputs for kind in output.get("data", ())]
+    assert kinds.count("application/vnd.plotly.v1+json") == 2
+    assert "of the top 16 heads are published" in outputs[-1].text
 
 
 def test_without_widgets_the_error_names_the_extra(monkeypatch):

@@ -53,7 +53,7 @@ class ColumnFinder:
             if len(places) > 1:
                 twins = len({str(names[i]) for i in places}) == 1
                 cure = "Rename all but one" if twins else f"Give {option(role + '_column')}"
-                rivals = _listed([names[i] for i in places])
+                rivals = listed([names[i] for i in places])
                 raise TaskError(
                     f"{where} has several columns that could be the {role}: {rivals}. {cure}."
                 )
@@ -63,22 +63,22 @@ class ColumnFinder:
         given = self.options.split_column
         split = [i for i in _named(names, given or "split") if i not in chosen and self.answers]
         if given and self.answers and not split:
-            raise TaskError(f"{where} has no column {given!r}; it has {_listed(names)}.")
+            raise TaskError(f"{where} has no column {given!r}; it has {listed(names)}.")
         return chosen + split[:1]
 
     def not_found(self, names: Sequence[object], where: str) -> TaskError:
         given = [self.options.input_column, self.options.output_column][: 1 + self.answers]
         if lacking := [name for name in given if name is not None and not _named(names, name)]:
-            return TaskError(f"{where} has no column {lacking[0]!r}; it has {_listed(names)}.")
+            return TaskError(f"{where} has no column {lacking[0]!r}; it has {listed(names)}.")
         if self.answers and len(names) == 1:
             return TaskError(
-                f"{where} seems to have one column, {_listed(names)}, and a task needs two. If "
+                f"{where} seems to have one column, {listed(names)}, and a task needs two. If "
                 f"another character parts them, give {option('delimiter')}."
             )
         cure = option("input_column") + (f" and {option('output_column')}" if self.answers else "")
         lines = "" if self.answers else f" If each whole line is an input, give {option('lines')}."
         return TaskError(
-            f"{where}: the columns {_listed(names)} lack the usual names, such as input and "
+            f"{where}: the columns {listed(names)} lack the usual names, such as input and "
             f"output. Give {cure}, or {option('header')} if no row names the columns.{lines}"
         )
 
@@ -88,7 +88,7 @@ class ColumnFinder:
         source = [plain(names[i]) for i in found] == ["source"] and "target" not in known
         if len(known) > 1 and (source or not self.options.header):
             raise TaskError(
-                f"{where} has the columns {_listed(names)}. Give {option('input_column')} for the "
+                f"{where} has the columns {listed(names)}. Give {option('input_column')} for the "
                 f"one with the inputs, or {option('lines')} if each whole line is an input."
             )
 
@@ -120,6 +120,6 @@ def _named(names: Sequence[object], wanted: object) -> list[int]:
     return exact or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
 
 
-def _listed(names: Sequence[object]) -> str:
+def listed(names: Sequence[object]) -> str:
     shown = [f"{str(name)[:40]!r}" for name in names if plain(name)]
     return ", ".join(shown[:12]) + (" and more" if len(shown) > 12 else "") or "(none)"

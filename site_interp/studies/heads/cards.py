@@ -29,13 +29,17 @@ def head_card(
     head: str,
     *,
     fits: Mapping[str, Injection | Failed] | None = None,
+    fit_name: str | None = None,
+    injected: Injection | None = None,
 ) -> HeadCard:
     """The card of a head, such as `L12H3`, in the task of that name among `tasks`.
 
     `fits`, by task name, are the injections that it describes: by default the run's dense fits.
-    The head is removed twice: from that injection, and from few-shot prompts as `necessity` does.
+    `fit_name` names them in the title. The head is removed twice: from that injection, or from
+    `injected` in its place, and from few-shot prompts as `necessity` does.
     """
     named = by_name(tasks)
+    fit_name = fit_name or ("dense" if fits is None else "given")
     fits = run.injections(tasks) if fits is None else fits
     if task not in named or task not in fits:
         raise OptionError(f"task must be one of {', '.join(named)}, not {task!r}.")
@@ -68,7 +72,8 @@ def head_card(
             {"position": range(len(prompt)), "token": prompter.pieces(prompt), "weight": weights}
         ),
         pd.DataFrame({"token": prompter.pieces(best.indices.tolist()), "logit": best.values}),
-        _removal(run, tasks, named[task], injection, (layer, index)),
+        _removal(run, tasks, named[task], injected or injection, (layer, index)),
+        fit_name,
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import torch
 
 from site_interp.data.task import Task
 from site_interp.edits.function_vector import FunctionVector
@@ -53,24 +52,24 @@ def builtin_scores(
     lists = listed(run, tasks, search)
     probes = []
     for task, short_list in lists:
-        shape = short_list.fit.alpha.shape
-        off = short_list.fit.top(0)
-        alone = [off.replace(alpha=row.view(shape)) for row in torch.eye(shape.numel())]
-        probes.append(Probe(task, [off, *alone], split="valid", limit=items))
-        probes.append(Probe(task, [off], split="valid", limit=items, of="gradient"))
+        everywhere = short_list.fit.top(short_list.fit.alpha.numel())
+        probes += [
+            Probe(task, [everywhere], split="valid", limit=items, of=f"attribution by {method}")
+            for method in ("patch", "gradient")
+        ]
     measured = run.measure(probes)
     scores = {}
-    for (task, short_list), losses, gradient in zip(
+    for (task, short_list), effect, gradient in zip(
         lists, measured[::2], measured[1::2], strict=True
     ):
         fit = dense[task.name]
-        if isinstance(fit, Failed) or isinstance(losses, Failed) or isinstance(gradient, Failed):
+        if isinstance(fit, Failed) or isinstance(effect, Failed) or isinstance(gradient, Failed):
             continue
         scores[task.name] = {
             "dense α": fit.alpha,
             "sparse α": short_list.fit.alpha,
-            "causal effect": (losses[0] - losses[1:]).mean(1).view_as(fit.alpha),
-            "gradient": -gradient[0],
+            "causal effect": effect[0],
+            "gradient": gradient[0],
         }
     for name, vector in run.injections(tasks, method="fv").items() if fv else ():
         if isinstance(vector, FunctionVector) and name in scores:

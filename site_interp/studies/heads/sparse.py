@@ -17,6 +17,7 @@ import pandas as pd
 from site_interp import display
 from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Injection
+from site_interp.errors import TaskWarning
 from site_interp.methods.request import Failed, Fit
 from site_interp.runs.requests import Probe, Trial, derived
 from site_interp.runs.run import Run
@@ -182,7 +183,7 @@ def _candidates(
     trials = [
         Trial(named[name], injection, split="valid", exact=None)
         for name, task_sets in sets.items()
-        for injection in (dense[name], *(hard for _, hard in task_sets))
+        for injection in (None, dense[name], *(hard for _, hard in task_sets))
     ]
     probes = [
         Probe(named[name], [hard for _, hard in task_sets], split="valid", limit=run.recipe.n_valid)
@@ -191,12 +192,20 @@ def _candidates(
     losses = dict(zip(sets, run.measure(probes), strict=True))
     found: dict[str, list[ShortList] | Failed] = {}
     for name, rows in run.score(trials).groupby("task") if trials else ():
-        whole, *accuracies = rows["accuracy"]
-        whole_exact, *exact = rows["exact_accuracy"]
+        unaided, whole, *accuracies = rows["accuracy"]
+        _, whole_exact, *exact = rows["exact_accuracy"]
         if isinstance(table := losses[name], Failed) or not rows["n"].all():
             failed[name] = table if isinstance(table, Failed) else Failed(rows["error"].max())
             continue
         least = search.keep * whole - 1e-9
+        if unaided >= least:
+            warnings.warn(
+                f"{name}: the model keeps {search.keep:.0%} of the dense fit's validation accuracy "
+                f"with no injection at all ({unaided:.1%}), so the list says little. To find the "
+                "heads behind what a model does already, use attribute.",
+                TaskWarning,
+                stacklevel=3,
+            )
         path = len(search.sparsities)
         found[name] = [
             ShortList(

@@ -1,0 +1,288 @@
+"""Some pairs on one prefix tree, ready to be run with any components replaced.
+
+Up to their first difference the two prompts have the same activations, so those tokens are computed
+once and never patched. A run that replaces nothing below some block starts at that block.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.attribution.cases import Case, chunks
+from site_interp.attribution.metrics import PairMetric
+from site_interp.edits.batch import NamedHook, TokenMap
+from site_interp.edits.points import BLOCK_IN, HEADS, MLP_OUT, hook_name
+from site_interp.edits.protocol import Intervention
+from site_interp.engine.layout import shared_length
+from site_interp.engine.memory import current_budget
+from site_interp.engine.rows import Logits, Reading, Row, advance
+from site_interp.engine.skipping import skipping_blocks
+from site_interp.engine.tree import PrefixTree, tree_size
+from site_interp.engine.variants import Variants
+from site_interp.models.borrowing import hooked
+
+POINTS = (HEADS, MLP_OUT)
+Values = dict[tuple[int, str], Float[Tensor, "token part width"]]
+"""By layer and point, a row for each token. A part is a head; other points have one part."""
+
+
+def columns(point: str) -> slice:
+    """A point's components, among those of a layer."""
+    return slice(0, -1) if point == HEADS else slice(-1, None)
+
+
+def by_part(x: Float[Tensor, "lane width ..."]) -> Float[Tensor, "cell part width"]:
+    return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that decides the runs, but for the components that are replaced."""
+
+    model: TransformerBridge
+    cases: Sequence[Case]
+    metric: PairMetric
+    ablation: str
+    base: str
+    """`clean` or `corrupt`."""
+    edits: dict[str, Intervention | None]
+    """Under which the `clean` and the `corrupt` prompts run."""
+    means: Values = field(default_factory=dict)
+    """For mean ablation, a row for each of `Batch.kinds`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.model.cfg.n_layers, self.model.cfg.n_heads + 1
+
+    def batches(self, cases: Sequence[Case] | None = None) -> Iterator["Batch"]:
+        """A batch holds several activations of each token, and so gets a share of the budget."""
+        for some in chunks(self.cases if cases is None else cases, current_budget() // 8):
+            batch = Batch(self, some)
+            with batch.tree:
+                yield batch
+
+
+class Cells(NamedTuple):
+    """One pass, and what stands in each of its places."""
+
+    reading: Reading
+    run: Int[Tensor, " cell"]
+    """The number of the run, among those that were asked for."""
+    token: Int[Tensor, " cell"]
+    """The token's number among those of the batch's prompts that are not shared."""
+    edit_hooks: list[NamedHook]
+
+    def logits(self, after: Sequence[NamedHook], before: Sequence[NamedHook] = ()) -> Logits:
+        """Of the prompts that end in this pass. The hooks run after, or before, any edit's."""
+        with hooked(self.reading.one.tree.model, [*before, *self.edit_hooks, *after]):
+            return self.reading.logits().float()
+
+
+class Batch:
+    def __init__(self, experiment: Experiment, cases: Sequence[Case]) -> None:
+        self.experiment = experiment
+        self.cases = cases
+        self.model = experiment.model
+        self.base = experiment.base
+        self._edits = {side: Variants(self.model, {0: e}) for side, e in experiment.edits.items()}
+        shares = experiment.ablation == "resample" and all(
+            edit.shares_prefix(0) for edit in self._edits.values()
+        )
+        self._same = [
+            shared_length(np.array(case.clean[:-1]), np.array(case.corrupt[:-1])) for case in cases
+        ]
+        self._starts = np.array(self._same) * shares
+        self._lengths = {
+            side: np.array([len(getattr(c, side)) for c in cases]) for side in self._edits
+        }
+        prefixes = [case.clean[:start] for case, start in zip(cases, self._starts, strict=True)]
+        longest = max(int(lengths.max()) for lengths in self._lengths.values())
+        self._room = max(current_budget() // 4, longest)
+        self.tree = PrefixTree(self.model, tree_size(prefixes) + self._room)
+        self._paths = self.tree.prefill(prefixes)
+
+        counts = self._lengths[self.base] - self._starts
+        self.owner = torch.from_numpy(np.arange(len(cases)).repeat(counts))
+        """The case of each of the base prompts' tokens."""
+        self.position = torch.cat(
+            list(map(torch.arange, self._starts.tolist(), self._lengths[self.base].tolist()))
+        )
+
+    @property
+    def kinds(self) -> Int[Tensor, " token"]:
+        """Tokens of one kind share a mean: a prompt's first, or else those as far from the end."""
+        to_end = torch.from_numpy(self._lengths[self.base])[self.owner] - self.position
+        return to_end * (self.position > 0)
+
+    def passes(self, side: str, runs: Sequence[int], gradients: bool = False) -> Iterator[Cells]:
+        """Each run is the prompt of the case with that number."""
+        sizes = self._lengths[side] - self._starts
+        last_token = sizes.cumsum() - 1
+        case_of = np.array(runs)
+        edit = self._edits[side]
+        done = 0
+        while done < len(runs):
+            count = int(np.searchsorted(sizes[case_of[done:]].cumsum(), self._room, side="right"))
+            rows = [
+                Row(
+                    runs[run],
+                    run,
+                    getattr(self.cases[runs[run]], side),
+                    path=self._paths[runs[run]],
+                )
+                for run in range(done, done + count)
+            ]
+            with self.tree.scratch():
+                for reading in advance(
+                    self.tree, rows, needs_rows=edit.needs_rows, gradients=gradients
+                ):
+                    run = reading.tokens.variant.ravel()
+                    after = reading.tokens.after
+                    token = last_token[case_of[run]] + after.ravel()
+                    hooks = edit.hooks(TokenMap(np.zeros_like(after), after))
+                    yield Cells(reading, torch.from_numpy(run), torch.from_numpy(token), hooks)
+            done += count
+
+    def unpatched(self, side: str, points: Sequence[str] = ()) -> tuple[Logits, Values]:
+        """One side's last logits, and its tokens' values at some points."""
+        size = int((self._lengths[side] - self._starts).sum())
+        values: Values = {}
+        logits: dict[int, Tensor] = {}
+
+        def keep(key: tuple[int, str], cells: Cells, x: Tensor, hook: Any) -> None:
+            x = by_part(x)
+            if key not in values:
+                values[key] = x.new_empty(size, *x.shape[1:])
+            values[key][cells.token.to(x.device)] = x
+
+        for cells in self.passes(side, range(len(self.cases))):
+            hooks: dict[bool, list[NamedHook]] = defaultdict(list)
+            for layer in range(self.model.cfg.n_layers):
+                for point in points:
+                    hook = hook_name(layer, point), partial(keep, (layer, point), cells)
+                    hooks[point == BLOCK_IN].append(hook)
+            found = cells.logits(hooks[False], before=hooks[True])
+            logits.update(zip((row.item for row in cells.reading.rows), found, strict=True))
+        return torch.stack([logits[i] for i in range(len(self.cases))]), values
+
+    @cached_property
+    def own(self) -> tuple[Logits, Values]:
+        """The base run, with its components' values and each block's input."""
+        return self.unpatched(self.base, (*POINTS, BLOCK_IN))
+
+    @cached_property
+    def _other(self) -> tuple[Logits, Values, Bool[Tensor, " token"]]:
+        """The other prompt's run, lined up with the base tokens, and which have a partner in it.
+
+        The tokens that the prompts start with are lined up, and the rest from the end.
+        """
+        side = "corrupt" if self.base == "clean" else "clean"
+        logits, values = self.unpatched(side, POINTS)
+        starts = torch.from_numpy(self._starts)
+        same = torch.tensor(self._same)[self.owner]
+        longer_by = torch.from_numpy(self._lengths[side] - self._lengths[self.base])[self.owner]
+        partner = torch.where(self.position < same, self.position, self.position + longer_by)
+        has_partner = (self.position < same) | (partner >= same)
+        sizes = torch.from_numpy(self._lengths[side]) - starts
+        rows = ((sizes.cumsum(0) - sizes - starts)[self.owner] + partner) * has_partner
+        return logits, {key: x[rows.to(x.device)] for key, x in values.items()}, has_partner
+
+    @cached_property
+    def source(self) -> Values:
+        """What replaces each base token's components."""
+        if self.experiment.ablation == "resample":
+            return self._other[1]
+        if self.experiment.ablation == "mean":
+            kinds = self.kinds
+            return {key: x[kinds.to(x.device)] for key, x in self.experiment.means.items()}
+        cfg = self.model.cfg
+        zero = torch.zeros(1, 1, 1, device=self.tree.device).expand(len(self.owner), 1, 1)
+        return {(layer, point): zero for layer in range(cfg.n_layers) for point in POINTS}
+
+    @property
+    def replaceable(self) -> Bool[Tensor, " token"]:
+        """A token with no partner in the other prompt keeps its own values."""
+        if self.experiment.ablation == "resample":
+            return self._other[2]
+        return torch.ones_like(self.owner, dtype=torch.bool)
+
+    @cached_property
+    def clean_logits(self) -> Logits:
+        return self.own[0] if self.base == "clean" else self._other[0]
+
+    def prepare(self) -> None:
+        """Make the unpatched runs now. Inside another pass they would overwrite its tokens."""
+        _ = self.own, self.source
+
+    def metric(self, logits: Logits, cases: Sequence[int]) -> Float[Tensor, " case"]:
+        metric = self.experiment.metric
+        clean = self.clean_logits[list(cases)] if metric.reads_clean_logits else None
+        return metric(logits, [self.cases[i] for i in cases], clean)
+
+    def patched(
+        self,
+        masks: Bool[Tensor, "variant layer component"],
+        positions: Int[Tensor, " variant"] | None = None,
+        read: Callable[[Logits, Sequence[int]], Tensor] | None = None,
+    ) -> Float[Tensor, "variant case"]:
+        """The metric, or what `read` gives, with each variant's components replaced.
+
+        They are replaced at every token, or only at the variant's position.
+        """
+        found = torch.zeros(len(masks), len(self.cases), dtype=torch.float64)
+        self.prepare()
+        inputs = self.own[1]
+        source = self.source
+        replaceable = self.replaceable
+        starts = masks.any(2).int().argmax(1)
+        for start in starts.unique().tolist():
+            members = (starts == start).nonzero().flatten()
+            runs = np.arange(len(self.cases)).repeat(len(members)).tolist()
+            used = masks[members].any(0)
+            for cells in self.passes(self.base, runs):
+                variant = members[cells.run % len(members)]
+                allowed = replaceable[cells.token]
+                if positions is not None:
+                    allowed = allowed & (self.position[cells.token] == positions[variant])
+                hooks: list[NamedHook] = [
+                    (
+                        hook_name(layer, point),
+                        partial(
+                            _replace,
+                            source[layer, point],
+                            cells.token,
+                            masks[variant, layer, columns(point)] & allowed[:, None],
+                        ),
+                    )
+                    for layer in used.any(1).nonzero().flatten().tolist()
+                    for point in POINTS
+                    if used[layer, columns(point)].any()
+                ]
+                everything = torch.ones(1, 1, dtype=torch.bool)
+                enter = partial(_replace, inputs[start, BLOCK_IN], cells.token, everything)
+                with skipping_blocks(self.model, start):
+                    logits = cells.logits(hooks, before=[(hook_name(start, BLOCK_IN), enter)])
+                if rows := cells.reading.rows:
+                    cases = [row.item for row in rows]
+                    ended = members[[row.variant % len(members) for row in rows]]
+                    found[ended, cases] = (read or self.metric)(logits, cases).cpu().double()
+        return found
+
+
+def _replace(
+    values: Float[Tensor, "token part width"],
+    tokens: Int[Tensor, " cell"],
+    where: Bool[Tensor, "#cell #part"],
+    x: Tensor,
+    hook: Any,
+) -> Tensor:
+    new = values[tokens.to(values.device)].to(x)
+    return torch.where(where.to(x.device)[..., None], new, by_part(x)).view_as(x)

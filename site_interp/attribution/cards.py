@@ -1,0 +1,126 @@
+"""What one head does on some pairs: where it looks, what it writes, and what kind of head it is."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens import head_detector
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.attribution.batch import POINTS, Experiment
+from site_interp.attribution.result import Attribution
+from site_interp.data.heads import PairCard, head_name, parse_head
+from site_interp.data.sampling import without_replacement
+from site_interp.edits.architecture import input_device
+from site_interp.edits.points import HEADS
+from site_interp.edits.protocol import Intervention
+from site_interp.engine.cache import StopPass
+from site_interp.engine.jobs import running
+from site_interp.errors import ModelError, OptionError, require_count
+from site_interp.models.borrowing import hooked
+from site_interp.models.tokens import Prompter, Tokens
+
+_PAIRS = 16
+_REPEATED = 24
+_KINDS = {
+    "previous token": head_detector.get_previous_token_head_detection_pattern,
+    "duplicate token": head_detector.get_duplicate_token_head_detection_pattern,
+    "induction": head_detector.get_induction_head_detection_pattern,
+}
+
+
+def pair_card(
+    model: TransformerBridge, pairs: Any, found: Attribution, head: str, *, pair: int = 0
+) -> PairCard:
+    """The card of a head, such as `L9H9`, with its attention on the pair of that number, from 0."""
+    require_count("pair", pair, 0)
+    layer, index = parse_head(head, *found.heads.shape)
+    with running(model):
+        setup = dataclasses.replace(found.setup, ablation="zero", direction="noising")
+        experiment, listed = setup.experiment(model, pairs)
+        if pair >= len(listed):
+            raise OptionError(f"pair is {pair}, but there are only {len(listed)}.")
+        prompter = setup.prompter(model, pairs)
+        prompt = experiment.cases[pair].clean
+        weights = _pattern(model, prompt, layer, setup.edit)[index, -1]
+        attention = {
+            "position": range(len(prompt)),
+            "token": prompter.pieces(prompt),
+            "weight": weights,
+        }
+        return PairCard(
+            name=head_name(layer, index),
+            pairs=listed.name,
+            score=found.heads[layer, index].item(),
+            error=found.head_errors[layer, index].item(),
+            scored_by=f"{found.method}, {found.metric}",
+            attention=pd.DataFrame(attention),
+            direct=_direct_effects(experiment, layer, index),
+            kinds=_kinds(model, prompter, layer, index),
+        )
+
+
+def _direct_effects(experiment: Experiment, layer: int, head: int) -> pd.DataFrame:
+    """Zero the head, while every other head and MLP keeps its clean output."""
+    cases = experiment.cases[:_PAIRS]
+    everything = torch.ones(1, *experiment.shape, dtype=torch.bool)
+    everything[0, :layer] = False
+    falls: dict[str, list[Tensor]] = {
+        "answer": [],
+        **({"wrong": []} if cases[0].wrong is not None else {}),
+    }
+    for batch in experiment.batches(cases):
+        logits, own = batch.own
+        batch.source = {key: x for key, x in own.items() if key[1] in POINTS}
+        batch.source[layer, HEADS] = own[layer, HEADS].clone()
+        batch.source[layer, HEADS][:, head] = 0
+        for role, found in falls.items():
+            tokens = torch.tensor([getattr(case, role) for case in batch.cases])
+
+            def read(logits: Tensor, numbers: Any, tokens: Tensor = tokens) -> Tensor:
+                centred = logits - logits.mean(-1, keepdim=True)
+                return centred[torch.arange(len(logits)), tokens[list(numbers)]]
+
+            before = read(logits, range(len(logits))).cpu()
+            found.append(before - batch.patched(everything, read=read)[0])
+    means = [torch.cat(found).mean().item() for found in falls.values()]
+    return pd.DataFrame({"token": list(falls), "logit": means, "n": len(cases)})
+
+
+def _kinds(model: TransformerBridge, prompter: Prompter, layer: int, head: int) -> pd.DataFrame:
+    """On random tokens that are said twice, the second half's attention to each kind's target."""
+    special = set(prompter.tokenizer.all_special_ids)
+    size = min(len(prompter.tokenizer), model.cfg.d_vocab)
+    drawn = without_replacement(size, min(size, _REPEATED + len(special)), 0, "repeated")
+    half = tuple(token for token in drawn if token not in special)[:_REPEATED]
+    tokens = prompter.leading + half + half
+    pattern = _pattern(model, tokens, layer, None)[head]
+    targets = {kind: of(torch.tensor([tokens])) for kind, of in _KINDS.items()}
+    shares = [(pattern * target)[-len(half) :].sum(1).mean().item() for target in targets.values()]
+    return pd.DataFrame({"kind": list(targets), "share": shares})
+
+
+def _pattern(
+    model: TransformerBridge, tokens: Tokens, layer: int, edit: Intervention | None
+) -> Float[Tensor, "head query key"]:
+    found: list[Tensor] = []
+
+    def read(pattern: Float[Tensor, "1 head query key"], hook: Any) -> None:
+        found.append(pattern[0].to("cpu", torch.float32))
+        raise StopPass
+
+    edit_hooks = (
+        edit.hooks(torch.tensor([len(tokens) - 1])) if edit and edit.scope != "generated" else []
+    )
+    with (
+        suppress(StopPass),
+        hooked(model, [*edit_hooks, (f"blocks.{layer}.attn.hook_pattern", read)]),
+    ):
+        model.original_model(input_ids=torch.tensor([tokens], device=input_device(model)))
+    if not found:
+        raise ModelError(f"Layer {layer} of this model gives no attention pattern.")
+    return found[0]

@@ -1,0 +1,91 @@
+"""Whether the pairs can show anything, said before the long work."""
+
+import warnings
+from collections.abc import Sequence
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from site_interp.attribution.batch import Experiment
+from site_interp.attribution.cases import Case
+from site_interp.data.pairs import Pairs
+from site_interp.engine.metrics import require_finite
+from site_interp.engine.rows import Logits
+from site_interp.errors import TaskError, TaskWarning
+from site_interp.models.tokens import Prompter
+
+_SHOWN_BY = {True: 0.7, False: 0.3}  # the share of pairs: beating a wrong answer, or every token
+
+
+def check_answers(pairs: Pairs, cases: Sequence[Case], prompter: Prompter, is_read: bool) -> None:
+    """If the wrong answer `is_read` by the metric, its first token must not be the answer's."""
+    if same := [i for i, case in enumerate(cases) if case.answer == case.wrong]:
+        first = cases[same[0]]
+        message = (
+            f"{pairs.name}: the answer and the wrong answer start with the same token in "
+            f"{pairs.named(same)}. {first.pair.answer!r:.40} and {first.pair.wrong!r:.40} both "
+            f"start with {prompter.pieces([first.answer])[0]!r}, and only that token is read. "
+            "Move what they share into the prompts, or leave those pairs out."
+        )
+        if is_read:
+            raise TaskError(message)
+        _warn(message)
+    elif blank := [i for i, case in enumerate(cases) if not prompter.decode([case.answer]).strip()]:
+        _warn(
+            f"{pairs.name}: the answer's first token is only a space in {pairs.named(blank)}, and "
+            "only that token is read. End the prompts with that space."
+        )
+
+
+def check_behaviour(experiment: Experiment, pairs: Pairs, warn: bool) -> pd.DataFrame:
+    """Returns a row a pair, with the metric on its `clean` and its `corrupt` run."""
+    sides = ("clean", "corrupt") if experiment.ablation == "resample" else ("clean",)
+    found: dict[str, list[Tensor]] = {side: [] for side in sides}
+    for batch in experiment.batches():
+        logits = {side: batch.unpatched(side)[0] for side in sides}
+        for side in sides:
+            metric = experiment.metric(logits[side], batch.cases, logits["clean"])
+            found[side].append(torch.stack([metric, *_behaviour(logits[side], batch.cases)]).cpu())
+    runs = {side: require_finite(torch.cat(parts, dim=1)) for side, parts in found.items()}
+
+    has_wrong = experiment.cases[0].wrong is not None
+    _, strength, shown = runs["clean"]
+    if warn and shown.mean() < _SHOWN_BY[has_wrong]:
+        how = "beats the wrong answer" if has_wrong else "is the likeliest token"
+        _warn(
+            f"{pairs.name}: the model hardly shows this behaviour. The answer {how} in "
+            f"{shown.mean():.0%} of the clean runs, and not in {pairs.named(_where(shown == 0))}. "
+            "The scores may be of noise."
+        )
+    if warn and "corrupt" in runs and 0 < strength.mean() < 2 * runs["corrupt"][1].mean():
+        left = runs["corrupt"][1]
+        what = "logit difference" if has_wrong else "answer's probability"
+        _warn(
+            f"{pairs.name}: the corrupt runs do not remove the behaviour. The {what} is "
+            f"{strength.mean():.3g} on clean runs and {left.mean():.3g} on corrupt ones, and over "
+            f"half is left in {pairs.named(_where(2 * left > strength))}. Heads that do the same "
+            "on both will score zero."
+        )
+    columns = {side: values[0].numpy() for side, values in runs.items()}
+    return pd.DataFrame({"pair": pairs.places, **columns, "shown": shown.bool().numpy()})
+
+
+def _behaviour(logits: Logits, cases: Sequence[Case]) -> tuple[Float[Tensor, " case"], Tensor]:
+    """How strongly each run gives the answer, and whether it does."""
+    rows = torch.arange(len(cases))
+    answers = [case.answer for case in cases]
+    right = logits[rows, answers]
+    if cases[0].wrong is None:
+        return logits.softmax(-1)[rows, answers], (right == logits.amax(-1)).float()
+    difference = right - logits[rows, torch.tensor([case.wrong for case in cases])]
+    return difference, (difference > 0).float()
+
+
+def _where(mask: Tensor) -> list[int]:
+    return mask.nonzero().flatten().tolist()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TaskWarning, stacklevel=4)

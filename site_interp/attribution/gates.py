@@ -1,0 +1,112 @@
+"""Scores that are learned, as gates between each component's two values.
+
+Each step draws a budget k. The gates are sigmoid(score − τ), with τ such that they sum to k. An
+open gate gives the component its clean value, and a shut one its corrupt or ablated value. The loss
+is how far the metric then lies from the clean run's, so a head that works against the answer counts
+too. Since k is new at each step, one fit ranks the components for every size.
+"""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from site_interp.attribution.batch import POINTS, Batch, Cells, Experiment, by_part, columns
+from site_interp.attribution.estimates import differentiable
+from site_interp.data.sampling import uniforms, without_replacement
+from site_interp.edits.batch import NamedHook
+from site_interp.edits.points import hook_name
+from site_interp.engine.optimize import Params, optimize_hooks
+from site_interp.methods.budget import gates_summing_to
+
+_PAIRS_A_STEP = 8
+_RATE = 0.1
+_STRETCHES = 10
+Table = Float[Tensor, "layer component"]
+
+
+class _Part(NamedTuple):
+    batch: Batch
+    cells: Cells
+    budget: float
+    wanted: Float[Tensor, " case"]
+
+
+def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Table]:
+    """The scores, of which the lowest is 0, and their standard errors.
+
+    A score is the sum of its moves over ten stretches of the fit. Each stretch drew its own pairs,
+    so the error is that of such a sum.
+    """
+    layers, components = experiment.shape
+
+    def drawn() -> Generator[tuple[Batch, list[int], float], None, None]:
+        """A batch serves as many steps as it has pairs for, and serves on if it holds them all."""
+        count = len(experiment.cases)
+        numbers = itertools.count()
+        for epoch in itertools.count():
+            order = without_replacement(count, count, seed, f"gates/{epoch}")
+            for batch in experiment.batches([experiment.cases[i] for i in order]):
+                size = len(batch.cases)
+                for _ in range(steps if size == count else -(-size // _PAIRS_A_STEP)):
+                    name = f"gates/step/{next(numbers)}"
+                    budget = (layers * components - 1) ** uniforms(1, seed, f"{name}/k")[0]
+                    yield (
+                        batch,
+                        without_replacement(size, min(size, _PAIRS_A_STEP), seed, name),
+                        budget,
+                    )
+
+    def parts(step: tuple[Batch, list[int], float]) -> Iterator[_Part]:
+        batch, cases, budget = step
+        batch.prepare()
+        wanted = batch.metric(batch.clean_logits, range(len(batch.cases)))
+        for cells in batch.passes(batch.base, cases, gradients=True):
+            yield _Part(batch, cells, budget, wanted)
+
+    def blend(key: tuple[int, str], part: _Part, replaced: Tensor, x: Tensor, hook: Any) -> Tensor:
+        values = part.batch.source[key]
+        new = values[part.cells.token.to(values.device)].to(x.device, torch.float32)
+        allowed = part.batch.replaceable[part.cells.token, None].to(x.device)
+        live = by_part(x).float()
+        return (
+            (live + (replaced.to(x.device) * allowed)[..., None] * (new - live))
+            .to(x.dtype)
+            .view_as(x)
+        )
+
+    def hooks(params: Params, part: _Part) -> list[NamedHook]:
+        gates = gates_summing_to(params["scores"][None], part.budget)[0]
+        replaced = 1 - gates if experiment.base == "clean" else gates
+        return part.cells.edit_hooks + [
+            (hook_name(layer, point), partial(blend, (layer, point), part, row[columns(point)]))
+            for layer, row in enumerate(replaced.unbind())
+            for point in POINTS
+        ]
+
+    def loss(model: Any, part: _Part) -> Tensor:
+        ended = [row.item for row in part.cells.reading.rows]
+        values = differentiable(part.batch.metric(part.cells.reading.logits().float(), ended))
+        return (values - part.wanted[ended]).abs().sum() / _PAIRS_A_STEP
+
+    with closing(drawn()) as batches:
+        fitted = optimize_hooks(
+            experiment.model,
+            params={"scores": torch.zeros(layers, components)},
+            hooks=hooks,
+            batches=batches,
+            sub_batches=parts,
+            loss=loss,
+            steps=steps,
+            lr=_RATE,
+            checkpoint_every=-(-steps // _STRETCHES),
+        )
+    path = torch.stack([params["scores"] for params in fitted.checkpoints.values()])
+    moves = path.diff(dim=0)
+    spread = (moves - moves.mean(0)).square().sum(0) * len(moves) / (len(moves) - 1)
+    return path[-1] - path[-1].min(), spread.sqrt()

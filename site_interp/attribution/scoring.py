@@ -1,0 +1,194 @@
+"""Scoring every head and MLP, by any of the methods."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.attribution.batch import Batch, Experiment
+from site_interp.attribution.checks import check_behaviour
+from site_interp.attribution.estimates import Scores, by_gradient, by_patching
+from site_interp.attribution.gates import by_gates
+from site_interp.attribution.result import Attribution, component_frame
+from site_interp.attribution.setup import Setup
+from site_interp.data.pairs import Pairs
+from site_interp.data.templates import TemplateLike
+from site_interp.edits.protocol import Intervention
+from site_interp.engine.jobs import running
+from site_interp.engine.memory import within_memory
+from site_interp.engine.metrics import Metric, require_finite
+from site_interp.errors import OptionError, require_choice, require_count, require_flag
+from site_interp.progress import progress_bar
+
+METHODS = ("patch", "gradient", "integrated", "gates")
+Table = Float[Tensor, "place layer component"]
+
+
+def attribute(
+    model: TransformerBridge,
+    pairs: Any,
+    *,
+    method: str = "integrated",
+    metric: str | Metric | None = None,
+    ablation: str = "resample",
+    direction: str = "noising",
+    by_position: bool = False,
+    edit: Intervention | None = None,
+    points: int = 3,
+    candidates: int = 0,
+    steps: int = 100,
+    limit: int | None = None,
+    n_shots: int | None = None,
+    seed: int = 0,
+    template: TemplateLike | None = None,
+    bos: bool | None = None,
+    check: bool = True,
+    allow_other_model: bool = False,
+    token_budget: int | None = None,
+    progress: bool = True,
+) -> Attribution:
+    """Score each head and MLP by how much worse the metric gets when it is replaced.
+
+        found = attribute(model, load_pairs("ioi"))
+        found.top(10)
+
+    It first warns if the model does not show the behaviour, or if the corrupt prompts keep it.
+
+    Args:
+        pairs: From `load_pairs`, or anything that it takes. Or a `Task`, whose validation items are
+            asked with `n_shots` demonstrations; the corrupt prompts have their answers shuffled.
+        method: `patch` replaces one component at a time, and is exact. `gradient` is its
+            first-order estimate, and `integrated` that estimate averaged over `points` runs between
+            the two values. `gates` learns a ranking in so many `steps`.
+        candidates: After an estimate, patch so many of the highest components exactly.
+        metric: `logit_diff`, the default where there are wrong answers; `nll`, the default
+            elsewhere; or `kl` from the clean run. Or `f(logits, targets)`, which gives a value for
+            each pair where higher is better. It may also take `wrong` (tokens), `plain` (the clean
+            run's logits) and `examples` (the pairs).
+        ablation: `resample` takes the corrupt run's value, `mean` the clean runs' mean, `zero` 0.
+        direction: `denoising` runs the corrupt prompt with the clean value, and scores the gain.
+        by_position: Also score each position by itself. All prompts must have one length.
+        edit: Run under it. With no corrupt prompts, the corrupt run is the one without the edit,
+            so the scores say which components the edit works through.
+        limit: Use only the first pairs. By default all, or 50 items of a task.
+        n_shots: By default 10, or none with an edit.
+        template: For a task. By default the edit's.
+        bos: Whether prompts start with that token. By default the tokenizer decides.
+        check: False leaves out those warnings about the behaviour.
+    """
+    require_choice("method", method, METHODS)
+    require_flag("by_position", by_position)
+    require_count("points", points)
+    require_count("candidates", candidates, 0)
+    require_count("steps", steps, 2)
+    if candidates and method in ("patch", "gates"):
+        raise OptionError("candidates is for the methods gradient and integrated.")
+    if method == "gradient" and metric == "kl" and direction == "noising":
+        raise OptionError("kl has no gradient at the clean run. Choose another method or metric.")
+    if method == "gates" and by_position:
+        raise OptionError("gates gives no scores by position. Choose another method.")
+    setup = Setup(
+        metric=metric,
+        ablation=ablation,
+        direction=direction,
+        edit=edit,
+        limit=limit,
+        n_shots=n_shots,
+        seed=seed,
+        template=template,
+        bos=bos,
+        allow_other_model=allow_other_model,
+    )
+    with running(model, token_budget, progress):
+        experiment, listed = setup.experiment(model, pairs)
+        positions = _common_length(experiment, listed) if by_position else 0
+        runs = within_memory(lambda model: check_behaviour(experiment, listed, check))(model)
+        patched = torch.full(experiment.shape, method == "patch")
+        if method == "gates":
+            fitted = within_memory(lambda model: by_gates(experiment, steps, seed))(model)
+            scores, errors = (table[None] for table in fitted)
+        elif method == "patch":
+            scores, errors = _over_pairs(
+                model, experiment, "Patching", by_patching, patched, positions
+            )
+        else:
+            points = 0 if method == "gradient" else points
+            scores, errors = _over_pairs(
+                model, experiment, "Estimating", by_gradient, points, positions
+            )
+        if candidates:
+            patched.view(-1)[scores[0].abs().flatten().argsort(descending=True)[:candidates]] = True
+            exact = _over_pairs(model, experiment, "Patching", by_patching, patched, positions)
+            scores = exact[0].where(patched, scores)
+            errors = exact[1].where(patched, errors)
+
+    placed = None
+    if by_position:
+        tokens = setup.prompter(model, pairs).pieces(experiment.cases[0].clean)
+        frames = [
+            component_frame(*parts, patched) for parts in zip(scores[1:], errors[1:], strict=True)
+        ]
+        placed = pd.concat(frames, keys=list(enumerate(tokens)), names=["position", "token"])
+        placed = placed.reset_index(["position", "token"]).reset_index(drop=True)
+    return Attribution(
+        heads=scores[0, :, :-1].clone(),
+        mlps=scores[0, :, -1].clone(),
+        head_errors=errors[0, :, :-1].clone(),
+        mlp_errors=errors[0, :, -1].clone(),
+        patched=patched,
+        method=method,
+        metric=experiment.metric.name,
+        runs=runs,
+        by_position=placed,
+        setup=setup,
+    )
+
+
+@within_memory
+def _over_pairs(
+    model: TransformerBridge,
+    experiment: Experiment,
+    label: str,
+    score: Callable[..., Scores],
+    *args: Any,
+) -> tuple[Table, Table]:
+    with progress_bar(label, len(experiment.cases), "pair") as bar:
+
+        def scored(batch: Batch) -> Scores:
+            found = score(batch, *args)
+            bar.update(len(batch.cases))
+            return found
+
+        return _mean_and_error(map(scored, experiment.batches()))
+
+
+def _mean_and_error(parts: Iterable[Scores]) -> tuple[Table, Table]:
+    """From running sums, so that no pair's scores are kept."""
+    count = 0
+    total = squares = torch.zeros((), dtype=torch.float64)
+    for part in parts:
+        count += len(part)
+        total = total + part.sum(0)
+        squares = squares + part.square().sum(0)
+    mean = require_finite(total / count)
+    variance = (squares / count - mean.square()).clamp(min=0) / (count - 1)
+    return mean.float(), variance.sqrt().float()
+
+
+def _common_length(experiment: Experiment, pairs: Pairs) -> int:
+    length = len(experiment.cases[0].clean)
+    sides = ("clean", "corrupt") if experiment.ablation == "resample" else ("clean",)
+    if others := [
+        i
+        for i, case in enumerate(experiment.cases)
+        if any(len(getattr(case, side)) != length for side in sides)
+    ]:
+        raise OptionError(
+            f"Scores by position need prompts of one length. The first has {length} tokens, and "
+            f"there is another length in {pairs.named(others)}."
+        )
+    return length

@@ -1,0 +1,80 @@
+"""Both explorers in JupyterLab, on a server of the test's own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+pytestmark = pytest.mark.slow
+WAIT = 180_000
+CELL = """
+import ipywidgets, site_interp as si
+from tests import planted
+
+run, tasks = planted.run("run"), planted.tasks()[:1]
+pairs = si.load_pairs([(f"{x}7q", f"{x}3q", "7", "3") for x in "jq"], space=False)
+found = si.attribute(run.model, pairs, check=False, progress=False)
+both = [si.explorer.AttributionExplorer(run.model, pairs, found), si.explorer.Explorer(run, tasks)]
+ipywidgets.VBox(both)"""
+
+
+@pytest.fixture
+def address(tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "a.ipynb")
+    folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    env = os.environ | {name: str(tmp_path / name) for name in folders}
+    env |= {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
+    command += [
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--expose-app-in-browser",
+    ]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not (found := list(tmp_path.glob("JUPYTER_RUNTIME_DIR/jpserver-*-open.html"))):
+                assert server.poll() is None
+                time.sleep(0.1)
+            info = json.loads(next(found[0].parent.glob("jpserver-*.json")).read_text())
+            yield f"{info['url']}lab/tree/a.ipynb?token={info['token']}"
+        finally:
+            server.terminate()
+
+
+def test_clicks_work_and_the_figures_survive_a_reload(address, program):
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program("chromium", "google-chrome"))
+        page = browser.new_page(viewport={"width": 1400, "height": 2200})
+        page.set_default_timeout(WAIT)
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(address)
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        page.wait_for_function(f"{kernel}?.status == 'idle'")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        maps = page.locator(".heatmaplayer image")
+        titles = page.locator(".gtitle")
+        expect(maps).to_have_count(2, timeout=WAIT)
+        expect(titles).to_contain_text(["on pairs", "dense fit"], timeout=WAIT)
+
+        page.get_by_label("Ablate this head").check()
+        expect(page.get_by_text("with the 1 dotted heads ablated")).to_be_visible(timeout=WAIT)
+        box = page.locator(".nsewdrag").first.bounding_box()
+        page.mouse.move(x := box["x"] + 0.75 * box["width"], y := box["y"] + box["height"] / 16)
+        page.wait_for_selector(".hovertext")
+        page.mouse.click(x, y)
+        expect(titles.first).to_contain_text("L1H7 on pairs", timeout=WAIT)
+
+        page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+        page.reload()
+        expect(titles).to_contain_text(["L1H7 on pairs", "dense fit"], timeout=WAIT)
+        expect(maps).to_have_count(2)
+        assert page.locator(".barlayer .point").count() > 20
