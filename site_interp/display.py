@@ -17,7 +17,9 @@ def preformatted(text: str) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
         texts = (html.escape(f"{cell}"[:200] + "…" * (len(f"{cell}") > 200)) for cell in cells)
-        return "".join(f'<{tag} style="text-align:left;padding-right:1em">{text}</{tag}>' for text in texts)
+        return "".join(
+            f'<{tag} style="text-align:left;padding-right:1em">{text}</{tag}>' for text in texts
+        )
 
     body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
     return f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"

@@ -14,6 +14,7 @@ from site_interp.attribution.batch import Experiment
 from site_interp.attribution.result import Attribution
 from site_interp.attribution.setup import Setup
 from site_interp.data.sampling import without_replacement
+from site_interp.data.task import Task
 from site_interp.edits.injection import highest
 from site_interp.engine.jobs import running
 from site_interp.engine.memory import within_memory
@@ -53,14 +54,19 @@ def faithfulness(
         ks: By default none, all, and about ten sizes between.
         draws: Add `random`, the mean faithfulness of so many random rankings.
         options: metric, ablation, edit and the other options of `attribute` that say what is run.
-            By default they are the attribution's.
+            By default they are the attribution's, but for `limit`.
     """
     require_count("draws", draws, 0)
     require_known(options, vars(Setup()).keys() - {"direction"}, "faithfulness")
     start = ranking.setup if isinstance(ranking, Attribution) else Setup()
+    start = dataclasses.replace(start, limit=None)
+    if not isinstance(pairs, Task):
+        start = dataclasses.replace(start, n_shots=None, template=None)
     setup = dataclasses.replace(start, **options, direction="noising")
+    if ks is not None and not isinstance(ks, Iterable):
+        raise OptionError(f"ks must be a list of sizes, not {ks!r}.")
     with running(model, token_budget, progress):
-        scores = _head_scores(model, ranking)
+        scores = head_scores(model, ranking)
         total = scores.numel()
         asked = _sizes(total) if ks is None else list(ks)
         for k in asked:
@@ -127,7 +133,7 @@ def _mean_metric(model: TransformerBridge, experiment: Experiment, replaced: Hea
     return require_finite(total / len(experiment.cases))
 
 
-def _head_scores(model: TransformerBridge, ranking: Any) -> Float[Tensor, "layer head"]:
+def head_scores(model: TransformerBridge, ranking: Any) -> Float[Tensor, "layer head"]:
     try:
         scores = torch.as_tensor(getattr(ranking, "heads", ranking)).detach().cpu().float()
     except (TypeError, ValueError, RuntimeError):

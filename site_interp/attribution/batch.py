@@ -243,6 +243,8 @@ class Batch:
         source = self.source
         replaceable = self.replaceable
         starts = masks.any(2).int().argmax(1)
+        if self._edits[self.base].needs_rows:  # a later hook may use what an earlier one has seen
+            starts[:] = 0
         for start in starts.unique().tolist():
             members = (starts == start).nonzero().flatten()
             runs = np.arange(len(self.cases)).repeat(len(members)).tolist()

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformer_lens import head_detector
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.attribution.ablating import head_scores
 from site_interp.attribution.batch import POINTS, Experiment
 from site_interp.attribution.result import Attribution
 from site_interp.data.heads import PairCard, head_name, parse_head
@@ -34,11 +35,16 @@ _KINDS = {
 
 
 def pair_card(
-    model: TransformerBridge, pairs: Any, found: Attribution, head: str, *, pair: int = 0
+    model: TransformerBridge,
+    pairs: Any,
+    found: Attribution,
+    head: str | tuple[int, int],
+    *,
+    pair: int = 0,
 ) -> PairCard:
     """The card of a head, such as `L9H9`, with its attention on the pair of that number, from 0."""
     require_count("pair", pair, 0)
-    layer, index = parse_head(head, *found.heads.shape)
+    layer, index = parse_head(head, *head_scores(model, found).shape)
     with running(model):
         setup = dataclasses.replace(found.setup, ablation="zero", direction="noising")
         experiment, listed = setup.experiment(model, pairs)
@@ -57,7 +63,7 @@ def pair_card(
             pairs=listed.name,
             score=found.heads[layer, index].item(),
             error=found.head_errors[layer, index].item(),
-            scored_by=f"{found.method}, {found.metric}",
+            scored_by=f"{found.method}, {found.metric}" + ", unsigned" * (not found.signed),
             attention=pd.DataFrame(attention),
             direct=_direct_effects(experiment, layer, index),
             kinds=_kinds(model, prompter, layer, index),

@@ -29,7 +29,8 @@ def as_pairs(source: Any, prompter: Prompter, limit: int | None, n_shots: int, s
     for number, (x, y) in enumerate(source.items("valid", limit or TASK_ITEMS)):
         shots = demonstrations(source, n_shots, seed, number)
         order = without_replacement(len(shots), len(shots), seed, f"pairs/{number}")
-        moved = [Example(shot.input, shots[i].output) for shot, i in zip(shots, order, strict=True)]
+        donors = dict(zip(order, order[1:] + order[:1], strict=True))  # no shot keeps its own
+        moved = [Example(shot.input, shots[donors[i]].output) for i, shot in enumerate(shots)]
         corrupt = prompter.text(x, moved) if shots else None
         rows.append(Pair(prompter.text(x, shots), corrupt, prompter.written(y)))
     places = tuple(f"valid example {i + 1}" for i in range(len(rows)))

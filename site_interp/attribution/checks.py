@@ -1,5 +1,8 @@
 """Whether the pairs can show anything, said before the long work."""
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -72,6 +75,24 @@ def check_behaviour(experiment: Experiment, pairs: Pairs, warn: bool) -> pd.Data
     return pd.DataFrame({"pair": pairs.places, **columns, "shown": shown.bool().numpy()})
 
 
+def check_scores(scores: Tensor, runs: pd.DataFrame) -> None:
+    """Scores that are nothing but rounding would still give a ranking."""
+    if scores.abs().max() <= 1e-6 * max(1, runs["clean"].abs().mean()):
+        _warn(
+            "Every score is zero, so their order means nothing. Either what replaces a component "
+            "is what it had (the same prompt twice, the mean of one pair, an edit of generated "
+            "tokens), or the metric is flat where its gradient was read."
+        )
+
+
+def check_method(method: str, ablation: str) -> None:
+    if (method, ablation) == ("integrated", "zero"):
+        _warn(
+            "integrated shrinks all components at once, which the model's norms then undo. Its "
+            "scores under zero ablation can be far off: use patch or gradient."
+        )
+
+
 def _behaviour(logits: Logits, cases: Sequence[Case]) -> tuple[Float[Tensor, " case"], Tensor]:
     """How strongly each run gives the answer, and whether it does."""
     rows = torch.arange(len(cases))
@@ -88,4 +109,7 @@ def _where(mask: Tensor) -> list[int]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, TaskWarning, stacklevel=4)
+    """At the user's own line."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = itertools.takewhile(lambda f: f.f_globals["__name__"].startswith("site_interp."), frames)
+    warnings.warn(message, TaskWarning, stacklevel=1 + len(list(ours)))

@@ -7,6 +7,7 @@ too. Since k is new at each step, one fit ranks the components for every size.
 """
 
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -109,4 +110,5 @@ def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Tabl
     path = torch.stack([params["scores"] for params in fitted.checkpoints.values()])
     moves = path.diff(dim=0)
     spread = (moves - moves.mean(0)).square().sum(0) * len(moves) / (len(moves) - 1)
-    return path[-1] - path[-1].min(), spread.sqrt()
+    errors = spread.sqrt() if len(experiment.cases) > 1 else spread * math.nan
+    return path[-1] - path[-1].min(), errors

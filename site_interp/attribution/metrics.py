@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from site_interp.attribution.cases import Case
-from site_interp.calling import takes
+from site_interp.calling import accepts, takes
 from site_interp.data.pairs import Pair
 from site_interp.engine.metrics import Metric, kl, metric_name, metric_values, nll
 from site_interp.engine.rows import Logits
@@ -45,6 +45,9 @@ class PairMetric:
         if not (callable(metric) or (isinstance(metric, str) and metric in named)):
             raise OptionError(f"metric must be {', '.join(named)} or a function; got {metric!r}.")
         function, sign = (metric, 1) if callable(metric) else named[metric]
+        sign = -1 if function in (nll, kl) else sign
+        if not any(accepts(function, *range(count)) for count in range(2, 6)):
+            raise OptionError("A metric is a function of (logits, targets).")
         if takes(function, "wrong") and not has_wrong:
             raise OptionError(f"The metric {metric_name(metric)} needs a column of wrong answers.")
         return cls(function, metric_name(metric), sign)

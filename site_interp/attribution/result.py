@@ -35,6 +35,11 @@ class Attribution:
     setup: Setup
     """The options that it was made with, which `faithfulness` takes too."""
 
+    @property
+    def signed(self) -> bool:
+        """Whether a score's sign says if the component helps. Those of `gates` only rank."""
+        return self.method != "gates"
+
     def top(self, k: int) -> list[tuple[int, int]]:
         """The k heads of highest absolute score, as (layer, head)."""
         require_count("k", k, 0)
@@ -44,10 +49,10 @@ class Attribution:
         return [divmod(place, self.heads.shape[1]) for place in order[:k].tolist()]
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a head or MLP, by absolute score: name, layer, head, score, error and `patched`."""
+        """By absolute score: name, layer, head (none for an MLP), score, error, patched, signed."""
         scores = torch.cat([self.heads, self.mlps[:, None]], dim=1)
         errors = torch.cat([self.head_errors, self.mlp_errors[:, None]], dim=1)
-        frame = component_frame(scores, errors, self.patched)
+        frame = component_frame(scores, errors, self.patched).assign(signed=self.signed)
         return frame.sort_values(
             "score", key=abs, ascending=False, kind="stable", ignore_index=True
         )
@@ -58,8 +63,10 @@ class Attribution:
 
     def _repr_html_(self) -> str:
         facts = {"metric": self.metric, "pairs": len(self.runs)}
+        sign = "+" * self.signed
         rows = [
-            (r.name, f"{r.score:+.3f}", f"{r.error:.3f}") for r in self.to_frame()[:10].itertuples()
+            (r.name, f"{r.score:{sign}.3f}", f"{r.error:.3f}")
+            for r in self.to_frame()[:10].itertuples()
         ]
         table = display.table(["Component", "Score", "Standard error"], rows)
         return display.card(f"Attribution ({self.method})", facts, table)

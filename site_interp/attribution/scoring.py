@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Batch, Experiment
-from site_interp.attribution.checks import check_behaviour
+from site_interp.attribution.checks import check_behaviour, check_method, check_scores
 from site_interp.attribution.estimates import Scores, by_gradient, by_patching
 from site_interp.attribution.gates import by_gates
 from site_interp.attribution.result import Attribution, component_frame
@@ -32,7 +32,7 @@ def attribute(
     model: TransformerBridge,
     pairs: Any,
     *,
-    method: str = "integrated",
+    method: str | None = None,
     metric: str | Metric | None = None,
     ablation: str = "resample",
     direction: str = "noising",
@@ -63,7 +63,8 @@ def attribute(
             asked with `n_shots` demonstrations; the corrupt prompts have their answers shuffled.
         method: `patch` replaces one component at a time, and is exact. `gradient` is its
             first-order estimate, and `integrated` that estimate averaged over `points` runs between
-            the two values. `gates` learns a ranking in so many `steps`.
+            the two values. `gates` learns a ranking in so many `steps`. The default is
+            `integrated`, but `patch` under zero ablation, where that estimate fails.
         candidates: After an estimate, patch so many of the highest components exactly.
         metric: `logit_diff`, the default where there are wrong answers; `nll`, the default
             elsewhere; or `kl` from the clean run. Or `f(logits, targets)`, which gives a value for
@@ -80,7 +81,10 @@ def attribute(
         bos: Whether prompts start with that token. By default the tokenizer decides.
         check: False leaves out those warnings about the behaviour.
     """
+    if method is None:
+        method = "integrated" if ablation != "zero" else "gradient" if candidates else "patch"
     require_choice("method", method, METHODS)
+    check_method(method, ablation)
     require_flag("by_position", by_position)
     require_count("points", points)
     require_count("candidates", candidates, 0)
@@ -126,6 +130,8 @@ def attribute(
             scores = exact[0].where(patched, scores)
             errors = exact[1].where(patched, errors)
 
+    if method != "gates":
+        check_scores(scores, runs)
     placed = None
     if by_position:
         tokens = setup.prompter(model, pairs).pieces(experiment.cases[0].clean)

@@ -67,6 +67,8 @@ class Setup:
         prompter = self.prompter(model, source)
         usual_shots = Recipe.n_shots if self.edit is None else 0
         n_shots = usual_shots if self.n_shots is None else self.n_shots
+        if n_shots == 1 and self.ablation == "resample" and isinstance(source, Task):
+            raise OptionError("One shot has no other answer to take. Give n_shots of 2 or more.")
         pairs = as_pairs(source, prompter, self.limit, n_shots, self.seed)
         has_corrupt = pairs[0].corrupt is not None
         if self.ablation == "resample" and not has_corrupt and self.edit is None:

@@ -16,6 +16,16 @@ from site_interp.files import require_writable_file, same_file, to_path, write_a
 
 _RANDOM_DRAWS = 3
 _HELD_OUT = 48
+_PASSED_ON = (
+    "method",
+    "candidates",
+    "ablation",
+    "direction",
+    "by_position",
+    "limit",
+    "seed",
+    "bos",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +37,8 @@ class Attribute(EngineOptions):
     model: str | None = None
     """A Hugging Face name or a folder. By default the injection's, GPT-2 for the built-in pairs,
     or else SmolLM2-135M."""
-    method: Literal["patch", "gradient", "integrated", "gates"] = "integrated"
-    """patch is exact, and about eight times slower than the default estimate."""
+    method: Literal["patch", "gradient", "integrated", "gates"] | None = None
+    """By default integrated, an estimate; or, under zero ablation, patch, which is exact."""
     candidates: int = 0
     """After an estimate, patch so many of the highest components exactly."""
     metric: str | None = None
@@ -83,22 +93,14 @@ class Attribute(EngineOptions):
         elif circuit and name == circuits.MODEL:
             metric = metric or circuit.metric
         model = self.load(name)
-        chosen = (
-            "method",
-            "candidates",
-            "ablation",
-            "direction",
-            "by_position",
-            "limit",
-            "seed",
-            "bos",
-        )
-        options = {key: getattr(self, key) for key in chosen} | self.engine()
+        options = {key: getattr(self, key) for key in _PASSED_ON} | self.engine()
         found = si.attribute(model, pairs, metric=metric, edit=edit, **options)
 
         from site_interp.viz.escaping import to_csv
 
         scores = found.to_frame()
+        for path in paths.values():  # so that the folder never mixes two runs
+            path.unlink(missing_ok=True)
         write_atomically(paths["attribution.csv"], to_csv(scores))
         if found.by_position is not None:
             write_atomically(paths["by_position.csv"], to_csv(found.by_position))
@@ -106,7 +108,10 @@ class Attribute(EngineOptions):
         self._print(found, known)
 
         tested = circuit.pairs(_HELD_OUT, f"{self.seed}/held out") if circuit else pairs
-        curve = si.faithfulness(model, tested, found, draws=_RANDOM_DRAWS, **self.engine())
+        limit = None if circuit else self.limit
+        curve = si.faithfulness(
+            model, tested, found, draws=_RANDOM_DRAWS, limit=limit, **self.engine()
+        )
         write_atomically(paths["faithfulness.csv"], to_csv(curve))
         settings = {
             "Model": name,
@@ -132,8 +137,8 @@ class Attribute(EngineOptions):
         return si.load_pairs(self.pairs, space=self.space, **reading)
 
     def _paths(self) -> dict[str, Path]:
-        names = ["attribution.csv", "faithfulness.csv", "attribution.html"]
-        paths = {n: to_path(self.out) / n for n in names + ["by_position.csv"] * self.by_position}
+        names = ["attribution.csv", "faithfulness.csv", "attribution.html", "by_position.csv"]
+        paths = {name: to_path(self.out) / name for name in names}
         for path in paths.values():
             if same_file(path, self.pairs):
                 raise OptionError(f"{path} holds the pairs. Give --out a folder of its own.")
@@ -144,7 +149,8 @@ class Attribute(EngineOptions):
         means = found.runs.mean(numeric_only=True).drop("shown")
         runs = " and ".join(f"{mean:.3f} on {side} runs" for side, mean in means.items())
         print(f"{found.metric} over {len(found.runs)} pairs: {runs}\n")
+        sign = "+" * found.signed
         print(f"{'head':<8}{'score':>9}{'error':>8}" + "  published as" * bool(known))
         for head in found.top(min(self.top, found.heads.numel())):
-            numbers = f"{found.heads[head]:>+9.3f}{found.head_errors[head]:>8.3f}"
+            numbers = f"{found.heads[head]:>{sign}9.3f}{found.head_errors[head]:>8.3f}"
             print(f"{head_name(*head):<8}{numbers}  {known.get(head, '')}".rstrip())

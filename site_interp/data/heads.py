@@ -14,8 +14,10 @@ def head_name(layer: int, head: int) -> str:
     return f"L{layer}H{head}"
 
 
-def parse_head(name: str, layers: int, heads: int) -> tuple[int, int]:
-    """The layer and head of a name, in a model of this shape."""
+def parse_head(name: str | tuple[int, int], layers: int, heads: int) -> tuple[int, int]:
+    """The layer and head of a name, or of a (layer, head), in a model of this shape."""
+    if isinstance(name, tuple) and len(name) == 2:
+        name = head_name(*name)
     match = re.fullmatch(r"L(\d{1,9})H(\d{1,9})", str(name).strip(), re.IGNORECASE)
     if not match or int(match[1]) >= layers or int(match[2]) >= heads:
         last = head_name(layers - 1, heads - 1)

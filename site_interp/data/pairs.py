@@ -17,6 +17,10 @@ class Pair(NamedTuple):
     wrong: str | None = None
 
 
+class UnspacedPair(Pair):
+    """One whose answers follow its prompts as written, even in a list picked from `Pairs`."""
+
+
 @dataclass(frozen=True, repr=False)
 class Pairs(Sequence[Pair]):
     """What `load_pairs` returns. It can be indexed, sliced and looped over."""
@@ -37,6 +41,8 @@ class Pairs(Sequence[Pair]):
     def __post_init__(self) -> None:
         if not self.rows:
             raise TaskError(f"{self.name} has no pairs.")
+        kind = Pair if self.space else UnspacedPair
+        vars(self)["rows"] = tuple(kind(*row) for row in self.rows)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -11,7 +11,7 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
-from site_interp.attribution.ablating import ablated_answers
+from site_interp.attribution.ablating import ablated_answers, head_scores
 from site_interp.attribution.cards import pair_card
 from site_interp.attribution.result import Attribution
 from site_interp.data.heads import PairCard, head_name, parse_head
@@ -37,7 +37,7 @@ class AttributionExplorer(Panel):
         self._model = model
         self._pairs = pairs if isinstance(pairs, Task) else load_pairs(pairs)
         self._found = found
-        self._ablated = torch.zeros_like(found.heads, dtype=torch.bool)
+        self._ablated = torch.zeros_like(head_scores(model, found), dtype=torch.bool)
         reach = found.heads.abs().max().item() or 1
         heatmap = go.Heatmap(
             colorscale="RdBu",
@@ -56,9 +56,10 @@ class AttributionExplorer(Panel):
         )
         self.card: PairCard | None = None
         self.answers = pd.DataFrame()
+        colours = "Blue heads help the answer, and red ones work against it."
         note = widgets.HTML(
-            "Blue heads help the answer, and red ones work against it. Click a head for its card. "
-            f"Dotted heads are ablated ({html.escape(found.setup.ablation)})."
+            f"{colours if found.signed else 'Darker heads matter more.'} Click a head for its "
+            f"card. Dotted heads are ablated ({html.escape(found.setup.ablation)})."
         )
         controls = widgets.HBox([self.head, self.switch, self.top, self.pair])
         super().__init__(
@@ -66,7 +67,7 @@ class AttributionExplorer(Panel):
         )
 
         self._watch(self.head, self._draw_map, self._show_card)
-        self._watch(self.switch, self._switch, self._draw_map, self._show_answers)
+        self._watch(self.switch, self._switch, self._forget_top, self._draw_map, self._show_answers)
         self._watch(self.top, self._take_top, self._draw_map, self._show_answers)
         self._watch(self.pair, self._show_card)
         self._update((self._draw_map, self._show_answers, self._show_card))
@@ -76,10 +77,14 @@ class AttributionExplorer(Panel):
         """The dotted heads, as names like `L9H9`."""
         return [head_name(*head) for head in self._ablated.nonzero().tolist()]
 
-    def ablate(self, heads: Iterable[str]) -> None:
+    def ablate(self, heads: Iterable[str | tuple[int, int]]) -> None:
         """Ablate these heads, and no others."""
         self._choose([parse_head(name, *self._shape) for name in heads])
-        self._update((self._draw_map, self._show_answers))
+        self._update((self._forget_top, self._draw_map, self._show_answers))
+
+    def _forget_top(self) -> None:
+        """The set is no longer the top so many."""
+        self.top.value = 0
 
     def _choose(self, heads: Iterable[tuple[int, int]]) -> None:
         self._ablated[:] = False

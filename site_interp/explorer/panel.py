@@ -99,6 +99,8 @@ def _empty_map(heatmap: go.Heatmap, layers: int, heads: int) -> go.FigureWidget:
     dots = go.Scatter(mode="markers", marker=marker, hoverinfo="skip")
     frame = go.Scatter(mode="lines", line={"color": RED, "width": 3}, hoverinfo="skip")
     figure = go.FigureWidget([heatmap, dots, frame])
-    figure.update_xaxes(title="Layer", fixedrange=True, range=[-0.5, layers - 0.5], dtick=1 + layers // 40)
+    figure.update_xaxes(
+        title="Layer", fixedrange=True, range=[-0.5, layers - 0.5], dtick=1 + layers // 40
+    )
     figure.update_yaxes(title="Head", fixedrange=True, range=[-0.5, heads - 0.5])
     return styled(figure, 860, 270, showlegend=False, margin={"l": 60, "r": 20, "t": 15, "b": 45})

@@ -13,13 +13,16 @@ from site_interp.viz.tables import plain_table
 _SHOWN = 20
 _TEXT = """\
 Each attention head and each MLP was scored by how much it matters to the answer. Its output on \
-the clean prompt was replaced, and the change in the metric was measured or estimated. A blue \
-component helps the answer, and a red one works against it. L9H6 is head 6 of layer 9, counted \
-from 0.
+the clean prompt was replaced, and the change in the metric was measured or estimated. {colours} \
+L9H6 is head 6 of layer 9, counted from 0.
 
 Faithfulness tests the ranking: the top heads are kept, and all other heads are replaced. At 1 \
 the metric is as in the whole model, and at 0 as with every head replaced. A good ranking rises \
 long before a random one. It can pass 1, because some heads work against the answer."""
+_COLOURS = {
+    True: "A blue component helps the answer, and a red one works against it.",
+    False: "A darker component matters more, whether it helps the answer or works against it.",
+}
 
 
 def attribution(
@@ -30,7 +33,8 @@ def attribution(
     marked: Mapping[tuple[int, int], str] | None = None,
 ) -> Section:
     """From `Attribution.to_frame()` and `faithfulness`. `marked` heads get a frame and a note."""
-    unit = f" ({metric})" if metric else ""
+    signed = "signed" not in scores or bool(scores["signed"].all())
+    unit = " (unsigned)" if not signed else f" ({metric})" if metric else ""
     caption = "Each head's and each MLP's score. The heads set the colours' range."
     caption += " Framed: the published heads." * bool(marked)
     charts = {"attribution": Chart(_map(scores, f"Score{unit}", marked or {}), caption, scores)}
@@ -40,13 +44,14 @@ def attribution(
     top = scores.head(_SHOWN)
     columns = {
         "Component": top["name"],
-        f"Score{unit}": top["score"].map("{:+.3f}".format),
+        f"Score{unit}": top["score"].map(("{:+.3f}" if signed else "{:.3f}").format),
         "Standard error": top["error"].map("{:.3f}".format),
         "Patched": top["patched"].map({True: "yes", False: "no"}),
     }
     caption = "The components of highest absolute score. A score that was not patched is estimated."
     tables = {"attribution_top": plain_table(caption, columns, top)}
-    return Section("Which heads do this?", charts, tables, _TEXT, "attribution")
+    text = _TEXT.format(colours=_COLOURS[signed])
+    return Section("Which heads do this?", charts, tables, text, "attribution")
 
 
 def _map(scores: pd.DataFrame, title: str, marked: Mapping[tuple[int, int], str]) -> go.Figure:

@@ -160,3 +160,28 @@ def test_the_scoreboard_runs_and_resumes(tmp_path):
     sizes = scores["score"].abs()
     wins = (sizes[known].to_numpy()[:, None] > sizes[~known].to_numpy()).mean()
     assert tables[0]["auroc"][0] == pytest.approx(wins, abs=0.01)
+
+
+def test_pairs_as_programs_hold_them():
+    Path("lists.json").write_text(json.dumps(ROWS))
+    for source in (iter(ROWS), FRAME.to_numpy(), "lists.json"):
+        assert list(si.load_pairs(source)) == ROWS
+    assert si.load_pairs({"clean": "a", "answer": "\n", "split": "x"})[0] == ("a", None, "\n", None)
+    with_gap = pd.DataFrame({"clean": ["a", None], "answer": [7, None]})
+    assert si.load_pairs(with_gap)[0].answer == "7"
+    assert not si.load_pairs([pair for pair in si.load_pairs("greater-than")][:3]).space
+    with pytest.raises(si.TaskError, match="example 2 has a wrong, but the first"):
+        si.load_pairs([ROWS[0][:3], ROWS[1]])
+
+
+def test_scores_that_mean_nothing_are_named_at_the_callers_line(model):
+    pair = [("1", "2", "s", "c")]
+    with pytest.warns(si.TaskWarning, match="Every score is zero") as caught:
+        si.attribute(model, pair, ablation="mean")
+    assert {w.filename for w in caught if w.category is si.TaskWarning} == {__file__}
+    with pytest.warns(si.TaskWarning, match="under zero ablation"):
+        si.attribute(model, pair, method="integrated", ablation="zero")
+    assert si.attribute(model, pair, ablation="zero").patched.all()
+    ranks = si.attribute(model, pair, method="gates", steps=2)
+    assert "Blue" not in si.explorer.AttributionExplorer(model, pair, ranks).children[0].value
+    assert "blue" not in si.viz.attribution(ranks.to_frame()).text

@@ -6,6 +6,7 @@ from transformer_lens import patching
 
 import site_interp as si
 from site_interp.attribution import batch
+from site_interp.attribution.cases import as_pairs
 from tests import planted, tiny
 from tests import reference_patching as plain
 from tests.tiny import close
@@ -263,3 +264,29 @@ def test_a_card_has_the_heads_attention_direct_effect_and_kinds(model, reference
 
     assert card.direct["logit"][0] == pytest.approx(sum(map(direct, PAIRS)).item() / 3, abs=1e-3)
     assert card.kinds["share"].between(0, 1).all() and card.kinds["share"].sum() <= 1
+
+
+def test_faithfulness_reads_all_the_pairs_that_it_is_given(model, task):
+    found = si.attribute(model, task, method="gradient", n_shots=2, limit=1)
+    curves = [si.faithfulness(model, PAIRS, ranking, ks=[4]) for ranking in (found, found.heads)]
+    assert curves[0].equals(curves[1])
+
+
+def test_no_demonstration_of_a_corrupt_prompt_keeps_its_answer(model, task):
+    pairs = as_pairs(task, si.engine.Prompter(model, si.Template()), 10, 2, 0)
+    for pair in pairs:
+        clean, corrupt = (prompt.split("\n\n")[:2] for prompt in pair[:2])
+        assert not set(clean) & set(corrupt)
+
+
+def test_hooks_that_carry_a_value_to_a_later_block_see_every_block(model):
+    class Carry(si.ScaleMLPs):
+        def hooks(self, positions=None):
+            seen = []
+            return [
+                ("blocks.0.hook_mlp_out", lambda x, hook: seen.append(x)),
+                ("blocks.1.hook_attn_out", lambda x, hook: x + 0 * seen.pop()),
+            ]
+
+    found = si.attribute(model, PAIRS, method="patch", edit=Carry(gate=[1, 1], scope="all"))
+    close(table(found), table(si.attribute(model, PAIRS, method="patch")))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from site_interp.data.reading.limits import option
 from site_interp.errors import TaskError
@@ -65,6 +66,14 @@ class ColumnFinder:
         if given and self.answers and not split:
             raise TaskError(f"{where} has no column {given!r}; it has {listed(names)}.")
         return chosen + split[:1]
+
+    def lacking(self, found: Sequence[str]) -> set[str]:
+        """The optional columns that a first record with these columns may have left out."""
+        return {"split"} if len(found) == 2 else set()
+
+    def named(self, record: Any, where: str) -> Any:
+        """A record whose values stand in a fixed order, as a dict. Any other as it is."""
+        return record
 
     def not_found(self, names: Sequence[object], where: str) -> TaskError:
         given = [self.options.input_column, self.options.output_column][: 1 + self.answers]

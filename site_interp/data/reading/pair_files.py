@@ -1,12 +1,12 @@
 """Pairs of prompts, from whatever tasks load from."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from site_interp.data.circuits import CIRCUITS
-from site_interp.data.pairs import Pair, Pairs
+from site_interp.data.pairs import Pair, Pairs, UnspacedPair
 from site_interp.data.reading.columns import ColumnFinder, listed, plain
 from site_interp.data.reading.files import read_table
 from site_interp.data.reading.limits import require_field
@@ -19,6 +19,7 @@ from site_interp.files import PathLike, to_path
 from site_interp.settings.reading import ReadOptions
 
 _OPTIONS = ("header", "delimiter", "encoding", "sheet")
+_NEAR = {"corrupt": ("corrupt",), "wrong": ("wrong", "incorrect")}  # how other names for them start
 
 
 def load_pairs(
@@ -55,8 +56,12 @@ def load_pairs(
         parts = read_table(read_bytes(path), path, finder)
     else:
         name = "pairs"
-        if isinstance(source, list | tuple):
-            source = list(map(_as_record, source))
+        if isinstance(source, Mapping) and all(isinstance(v, str) for v in source.values()):
+            source = [source]
+        elif isinstance(source, Sequence | Iterator):
+            source = list(source)
+            if space is None and any(isinstance(row, UnspacedPair) for row in source):
+                space = False
         parts = read_object(source, finder, name)
     found = dict(row for part in parts for row in _pairs_of(part, finder, len(parts) > 1))
     pairs = Pairs(name, tuple(found.values()), tuple(found), space is not False)
@@ -86,15 +91,23 @@ class _PairColumns(ColumnFinder):
             raise TaskError(f"{where} has several columns named {twice[0]}. Rename all but one.")
         if self.roles not in ([], roles):
             raise TaskError(f"{where} has the columns {roles}, and another part has {self.roles}.")
-        near = [
-            n for n in known if n.startswith(("corrupt", "wrong", "incorrect")) and n not in roles
-        ]
-        if near and len(roles) < len(Pair._fields):
+        starts = tuple(start for role in self.lacking(roles) for start in _NEAR[role])
+        if near := [name for name in known if name.startswith(starts)]:
             raise TaskError(
                 f"{where} has a column {near[0]!r}. Name it corrupt or wrong, if it is."
             )
         self.roles[:] = roles
         return list(map(known.index, roles))
+
+    def lacking(self, found: Sequence[str]) -> set[str]:
+        return set(_NEAR) - set(map(plain, found))
+
+    def named(self, record: Any, where: str) -> Any:
+        if isinstance(record, Mapping):
+            return record
+        if isinstance(record, str) or not isinstance(record, Sized) or len(record) not in (3, 4):
+            raise TaskError(f"{where} is no (clean, corrupt, answer, wrong): {record!r:.60}.")
+        return dict(zip(Pair._fields, record, strict=False))  # type: ignore[call-overload]
 
     def not_found(self, names: Sequence[object], where: str) -> TaskError:
         return TaskError(
@@ -106,20 +119,14 @@ class _PairColumns(ColumnFinder):
         return list(map(plain, names) if self.options.header else Pair._fields[: len(names)])
 
 
-def _as_record(row: Any) -> Any:
-    if isinstance(row, list | tuple) and len(row) in (3, 4):
-        return dict(zip(Pair._fields, row, strict=False))
-    return row
-
-
 def _pairs_of(part: Rows, finder: _PairColumns, among_others: bool) -> Iterable[tuple[str, Pair]]:
     for number, values in part.rows:
         where = f"{part.where}, {part.unit} {number}"
-        if len(values) != len(finder.roles):
-            raise TaskError(f"{where} is no pair: it needs clean, corrupt and answer.")
         texts: dict[str, Any] = {"corrupt": None}
         for role, value in zip(finder.roles, values, strict=True):
-            if not is_blank(value):
+            if isinstance(value, float) and value.is_integer():  # as pandas has it beside a gap
+                value = int(value)
+            if not is_blank(value) or (role in ("answer", "wrong") and value == "\n"):
                 texts[role] = as_text(value, where, role)
                 require_field(texts[role], where)
             elif role in ("clean", "answer"):

@@ -129,8 +129,10 @@ def from_records(
             first.extend(str(names[i]) for i in finder.places(names, where))
         spelled = {plain(name): name for name in names} | {str(name): name for name in names}
         keys = [spelled.get(name, spelled.get(plain(name))) for name in first]
-        if len(first) == 2 and "split" in spelled.keys() - set(map(plain, first)):
-            raise TaskError(f"{where}, {unit} {number} has a split, but the first {unit} has none.")
+        if late := finder.lacking(first) & (spelled.keys() - set(map(plain, first))):
+            raise TaskError(
+                f"{where}, {unit} {number} has a {min(late)}, but the first {unit} has none."
+            )
         if None in keys:
             raise TaskError(
                 f"{where}, {unit} {number} needs the keys {first}; it has {names[:12]}."
@@ -141,6 +143,7 @@ def from_records(
         header: Sequence[Any] | None = None
         for count, (number, record) in enumerate(records, start=1):
             require_rows(count, where)
+            record = finder.named(record, f"{where}, {unit} {number}")
             if isinstance(record, tuple | list) and by_column:
                 if count == 1 and options.header and _names_columns(record, finder):
                     header = record

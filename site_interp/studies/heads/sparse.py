@@ -198,7 +198,7 @@ def _candidates(
             failed[name] = table if isinstance(table, Failed) else Failed(rows["error"].max())
             continue
         least = search.keep * whole - 1e-9
-        if unaided >= least:
+        if unaided and unaided >= least:
             warnings.warn(
                 f"{name}: the model keeps {search.keep:.0%} of the dense fit's validation accuracy "
                 f"with no injection at all ({unaided:.1%}), so the list says little. To find the "
