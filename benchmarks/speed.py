@@ -1,8 +1,7 @@
-"""Time the engine against the plain reference in one run, or measure its peak memory.
+"""Time the engine against the plain reference, in one run.
 
     python -m benchmarks.speed
     python -m benchmarks.speed --shape llama-3.1-8b --device cuda --dtype bfloat16
-    python -m benchmarks.speed --memory squad_val
 
 The engine does each job in full. The reference handles one prompt at a time, so its time is linear
 in the work: it does `--share` of each part of a job, once before the engine and once after, and its
@@ -13,9 +12,7 @@ import copy
 import math
 import platform
 import random
-import resource
 import statistics
-import sys
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Literal
@@ -291,49 +288,21 @@ def speed(model, reference, twelve, share):
         print(f"\n{name}:", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items()))
 
 
-def peak_memory(name, device, dtype, task_name, share):
-    model = si.load_model(name, device=device, dtype=dtype)
-    task = si.load_task(task_name)
-
-    def report(job):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(
-            f"{peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB after {job}",
-            flush=True,
-        )
-
-    report("loading")
-    si.fit(model, task, recipe="tuned", **QUIET)
-    report("fit with the tuned recipe")
-    recipe = {"n_prompts": math.ceil(50 * share), "steps": math.ceil(400 * share)}
-    recipe["n_valid"] = math.ceil(100 * share)
-    injection = si.fit(model, task, **recipe, **QUIET)
-    report(f"fit with {recipe}")
-    for limit in (100, 200):
-        si.evaluate(model, task, injection, limit=limit, **QUIET)
-        report(f"evaluate on {limit} items")
-
-
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     shape: Literal[tuple(SHAPES)] | None = None,
     device: str | None = None,
     dtype: str = "float32",
     share: float = 0.04,
-    memory: str | None = None,
 ):
-    """Time the engine against the plain reference, or measure its peak memory.
+    """Time the engine against the plain reference.
 
     Args:
         shape: Time random weights of this shape, with the model's tokenizer.
-        share: How much of each job the reference does; with --memory, how much of the recipe runs.
-        memory: Instead of timing, print the process's peak memory on this task.
+        share: How much of each job the reference does.
     """
-    if memory:
-        peak_memory(model, device, dtype, memory, share)
-    else:
-        print(shape or model, end=" ")
-        speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share)
+    print(shape or model, end=" ")
+    speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,32 @@
-"""The one style of progress bar."""
+"""Telling the user how far the work is: by bars on a terminal, and by a few lines in a log.
+
+Inside `overall` there is one bar, whose unit is estimated seconds. The bars of single jobs then
+only name what is being done.
+"""
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _SHOWN = ContextVar("progress", default=True)
+_OVERALL = ContextVar["_Overall | None"]("overall", default=None)
+_LOGGED: list["_Lines"] = []  # the open bars of a log, of which the first alone writes
+_QUIET_SECONDS = 30
+_TRUST_SECONDS = 30  # of work, after which the measured pace counts as much as the estimate
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min" if seconds >= 90 else f"{max(1, round(seconds))} s"
 
 
 @contextmanager
@@ -20,16 +40,138 @@ def showing_progress(show: bool) -> Iterator[None]:
 
 
 def progress_bar(label: str, total: int | None, unit: str = "it", *, show: bool = True) -> Any:
-    """A tqdm bar that clears itself, and that updates seldom when it goes to a log file."""
+    """A context with tqdm's `update` and `set_postfix`. On a terminal it clears itself."""
+    if not (show and _SHOWN.get()):
+        return _Counter(label, total)
+    if whole := _OVERALL.get():
+        return _Counter(label, total, lambda counter: whole.draw(str(counter)))
+    if _is_watched():
+        return _tqdm(desc=label, total=total, unit=unit)
+    return _Lines(label, total)
+
+
+@contextmanager
+def overall(seconds: float, show: bool = True) -> Iterator[None]:
+    """One bar for work that is estimated at so many seconds. `part_of_overall` moves it on."""
+    whole = _Overall(seconds) if show and seconds and _SHOWN.get() else None
+    before = _OVERALL.set(whole)
+    try:
+        yield
+    finally:
+        _OVERALL.reset(before)
+        if whole and whole.bar is not None:
+            whole.bar.close()
+
+
+@contextmanager
+def part_of_overall(estimate: Callable[[], float]) -> Iterator[None]:
+    """A piece of the work. Its seconds are estimated only if there is an overall bar."""
+    whole = _OVERALL.get()
+    if whole:
+        whole.begin(estimate())
+    yield
+    if whole:
+        whole.end()
+
+
+class _Counter:
+    def __init__(self, label: str, total: int | None, tell: Callable[[Any], object] = id) -> None:
+        self.label = label
+        self.total = total
+        self.done = 0
+        self._tell = tell
+
+    def __enter__(self) -> "_Counter":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to clear."""
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.done:,}" + (f" of {self.total:,}" if self.total else "")
+
+    def update(self, count: int = 1) -> None:
+        self.done += count
+        self._tell(self)
+
+    def set_postfix(self, **figures: object) -> None:
+        """Those are for a terminal."""
+
+
+class _Lines(_Counter):
+    def __enter__(self) -> "_Lines":
+        _LOGGED.append(self)
+        self._log = _Log()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _LOGGED.remove(self)
+
+    def update(self, count: int = 1) -> None:
+        self.done += count
+        if _LOGGED[0] is self:
+            self._log.write(self.done / self.total if self.total else None, str(self))
+
+
+class _Log:
+    """Writes at most a line for each tenth of the work, and none in quick succession."""
+
+    def __init__(self) -> None:
+        self._start = self._last = time.monotonic()
+        self._tenth = 0
+
+    def write(self, share: float | None, line: str) -> None:
+        now = time.monotonic()
+        if share is None:  # of unknown length, so the gaps double
+            due = now - self._last >= self._last - self._start
+        else:
+            due = int(10 * share) > self._tenth
+        if due and now - self._last >= _QUIET_SECONDS:
+            self._last = now
+            self._tenth = int(10 * (share or 0))
+            say(line)
+
+
+class _Overall:
+    def __init__(self, total: float) -> None:
+        self._total = total
+        self._done = 0.0
+        self._part = 0.0
+        self._pace = 1.0  # real seconds for an estimated one
+        self._start = self._part_start = time.monotonic()
+        self._log = _Log()
+        form = "{percentage:3.0f}%|{bar:20}| {elapsed}, {desc}"
+        self.bar = _tqdm(total=1.0, bar_format=form, miniters=0) if _is_watched() else None
+
+    def begin(self, seconds: float) -> None:
+        self._part = seconds
+        self._part_start = time.monotonic()
+
+    def end(self) -> None:
+        self._done += self._part
+        self._part = 0
+        spent = time.monotonic() - self._start
+        self._pace = (spent + _TRUST_SECONDS) / (self._done + _TRUST_SECONDS)
+        self.draw("")
+
+    def draw(self, doing: str) -> None:
+        """Within a part, the bar goes by the clock."""
+        done = self._done + min(self._part, (time.monotonic() - self._part_start) / self._pace)
+        share = min(done / self._total, 0.99)
+        left = f"about {duration(max(0, self._total - done) * self._pace)} left"
+        line = f"{left}. {doing}".strip()
+        if self.bar is None:
+            self._log.write(share, f"{share:.0%} done, {line}")
+        else:
+            self.bar.set_description_str(line, refresh=False)
+            self.bar.update(share - self.bar.n)
+
+
+def _is_watched() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def _tqdm(**options: Any) -> Any:
     from tqdm.auto import tqdm
 
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
-        desc=label,
-        total=total,
-        unit=unit,
-        disable=not (show and _SHOWN.get()),
-        leave=False,
-        mininterval=0.1 if watched else 30,
-        maxinterval=60,
-    )
+    return tqdm(leave=False, **options)

@@ -29,6 +29,8 @@ def test_every_released_name_takes_the_released_arguments():
     for parameter in (own for listed in now.values() for own in listed):
         if parameter[::2] == ["token_budget", "None"]:  # the surrounding job's, or else this one
             parameter[2] = str(TOKEN_BUDGET)
+        if parameter[::2] == ["dtype", "'auto'"]:  # which is that on a CPU
+            parameter[2] = "'float32'"
     assert not NAMES.keys() - now.keys()
     for name, listed in NAMES.items():
         before = [own for own in listed if own[1] != "VAR_KEYWORD"]  # no caller sees its name

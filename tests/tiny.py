@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import os
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from site_interp.models.loading import to_bridge
 from tests.reference import Reference
 
 DEVICE = os.environ.get("SITE_INTERP_TEST_DEVICE", "cpu")
+if DEVICE == "simulated":
+    importlib.import_module("tests.simulated")
 VOCABULARY = 320
 _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.3}
 SHAPE = _COMMON | {
@@ -40,6 +43,7 @@ CONFIGS = {
     "qwen3": lambda: tf.Qwen3Config(**_GROUPED),
     "neox": lambda: tf.GPTNeoXConfig(**SHAPE),
 }
+WITH_BOS = ("llama", "mistral", "gemma3", "mixtral")
 QUICK = {"n_prompts": 3, "n_shots": 2, "steps": 4, "checkpoint_every": 2, "n_valid": 4}
 
 
@@ -85,7 +89,7 @@ def pair_of(module, bos=False):
 
 @functools.cache
 def pair(name):
-    return pair_of(plain_model(name), bos=name in ("llama", "mistral", "gemma3", "mixtral"))
+    return pair_of(plain_model(name), bos=name in WITH_BOS)
 
 
 def save_model(folder, config="llama", seed=0, bos=False):

@@ -19,6 +19,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.attribution.cases import Case, chunks
 from site_interp.attribution.metrics import PairMetric
 from site_interp.edits.batch import NamedHook, TokenMap
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import BLOCK_IN, HEADS, MLP_OUT, hook_name
 from site_interp.edits.protocol import Intervention
 from site_interp.engine.layout import shared_length
@@ -78,7 +79,12 @@ class Cells(NamedTuple):
     """The number of the run, among those that were asked for."""
     token: Int[Tensor, " cell"]
     """The token's number among those of the batch's prompts that are not shared."""
+    placed: Placed
+    """`token`, for hooks."""
     edit_hooks: list[NamedHook]
+
+    def of(self, values: Float[Tensor, "token part width"]) -> Float[Tensor, "cell part width"]:
+        return values[self.placed.on(values)]
 
     def logits(self, after: Sequence[NamedHook], before: Sequence[NamedHook] = ()) -> Logits:
         """Of the prompts that end in this pass. The hooks run after, or before, any edit's."""
@@ -146,9 +152,9 @@ class Batch:
                 ):
                     run = reading.tokens.variant.ravel()
                     after = reading.tokens.after
-                    token = last_token[case_of[run]] + after.ravel()
+                    token = torch.from_numpy(last_token[case_of[run]] + after.ravel())
                     hooks = edit.hooks(TokenMap(np.zeros_like(after), after))
-                    yield Cells(reading, torch.from_numpy(run), torch.from_numpy(token), hooks)
+                    yield Cells(reading, torch.from_numpy(run), token, Placed(token), hooks)
             done += count
 
     def unpatched(self, side: str, points: Sequence[str] = ()) -> tuple[Logits, Values]:
@@ -161,7 +167,7 @@ class Batch:
             x = by_part(x)
             if key not in values:
                 values[key] = x.new_empty(size, *x.shape[1:])
-            values[key][cells.token.to(x.device)] = x
+            values[key][cells.placed.on(x)] = x
 
         for cells in self.passes(side, range(len(self.cases))):
             hooks: dict[bool, list[NamedHook]] = defaultdict(list)
@@ -192,8 +198,8 @@ class Batch:
         partner = torch.where(self.position < same, self.position, self.position + longer_by)
         has_partner = (self.position < same) | (partner >= same)
         sizes = torch.from_numpy(self._lengths[side]) - starts
-        rows = ((sizes.cumsum(0) - sizes - starts)[self.owner] + partner) * has_partner
-        return logits, {key: x[rows.to(x.device)] for key, x in values.items()}, has_partner
+        rows = Placed(((sizes.cumsum(0) - sizes - starts)[self.owner] + partner) * has_partner)
+        return logits, {key: x[rows.on(x)] for key, x in values.items()}, has_partner
 
     @cached_property
     def source(self) -> Values:
@@ -201,8 +207,8 @@ class Batch:
         if self.experiment.ablation == "resample":
             return self._other[1]
         if self.experiment.ablation == "mean":
-            kinds = self.kinds
-            return {key: x[kinds.to(x.device)] for key, x in self.experiment.means.items()}
+            kinds = Placed(self.kinds)
+            return {key: x[kinds.on(x)] for key, x in self.experiment.means.items()}
         cfg = self.model.cfg
         zero = torch.zeros(1, 1, 1, device=self.tree.device).expand(len(self.owner), 1, 1)
         return {(layer, point): zero for layer in range(cfg.n_layers) for point in POINTS}
@@ -254,22 +260,17 @@ class Batch:
                 allowed = replaceable[cells.token]
                 if positions is not None:
                     allowed = allowed & (self.position[cells.token] == positions[variant])
+                where = Placed(masks[variant] & allowed[:, None, None])
                 hooks: list[NamedHook] = [
                     (
                         hook_name(layer, point),
-                        partial(
-                            _replace,
-                            source[layer, point],
-                            cells.token,
-                            masks[variant, layer, columns(point)] & allowed[:, None],
-                        ),
+                        partial(_replace, (layer, point), source, cells, where),
                     )
                     for layer in used.any(1).nonzero().flatten().tolist()
                     for point in POINTS
                     if used[layer, columns(point)].any()
                 ]
-                everything = torch.ones(1, 1, dtype=torch.bool)
-                enter = partial(_replace, inputs[start, BLOCK_IN], cells.token, everything)
+                enter = partial(_enter, inputs[start, BLOCK_IN], cells)
                 with skipping_blocks(self.model, start):
                     logits = cells.logits(hooks, before=[(hook_name(start, BLOCK_IN), enter)])
                 if rows := cells.reading.rows:
@@ -280,11 +281,12 @@ class Batch:
 
 
 def _replace(
-    values: Float[Tensor, "token part width"],
-    tokens: Int[Tensor, " cell"],
-    where: Bool[Tensor, "#cell #part"],
-    x: Tensor,
-    hook: Any,
+    key: tuple[int, str], source: Values, cells: Cells, where: Placed, x: Tensor, hook: Any
 ) -> Tensor:
-    new = values[tokens.to(values.device)].to(x)
-    return torch.where(where.to(x.device)[..., None], new, by_part(x)).view_as(x)
+    """`where` is [cell, layer, component]."""
+    chosen = where.on(x)[:, key[0], columns(key[1]), None]
+    return torch.where(chosen, cells.of(source[key]).to(x), by_part(x)).view_as(x)
+
+
+def _enter(values: Float[Tensor, "token 1 width"], cells: Cells, x: Tensor, hook: Any) -> Tensor:
+    return cells.of(values).to(x).view_as(x)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from site_interp.attribution.batch import POINTS, Batch, Cells, by_part, columns
 from site_interp.edits.batch import NamedHook
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import hook_name
 from site_interp.errors import OptionError
 
@@ -40,14 +41,13 @@ def by_gradient(batch: Batch, points: int, positions: int) -> Scores:
     total = torch.zeros(len(batch.owner), *shape, dtype=torch.float64)
     own = batch.own[1]
     source = batch.source
-    replaceable = batch.replaceable
+    replaceable = Placed(batch.replaceable[:, None, None])
 
     def move(
         key: tuple[int, str], cells: Cells, along: float, step: Tensor, x: Tensor, hook: Any
     ) -> Tensor:
-        start = own[key][cells.token.to(x.device)].float()
-        way = source[key][cells.token.to(source[key].device)].to(start) - start
-        way = way * replaceable[cells.token, None, None].to(x.device)
+        start = cells.of(own[key]).float()
+        way = (cells.of(source[key]).to(start) - start) * cells.of(replaceable.on(x))
         live = by_part(x).float()
         # The value is set, and yet the gradient still flows back through the live one.
         value = live + (start + along * way - live).detach() if along else live

@@ -21,6 +21,7 @@ from site_interp.attribution.batch import POINTS, Batch, Cells, Experiment, by_p
 from site_interp.attribution.estimates import differentiable
 from site_interp.data.sampling import uniforms, without_replacement
 from site_interp.edits.batch import NamedHook
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import hook_name
 from site_interp.engine.optimize import Params, optimize_hooks
 from site_interp.methods.budget import gates_summing_to
@@ -36,6 +37,8 @@ class _Part(NamedTuple):
     cells: Cells
     budget: float
     wanted: Float[Tensor, " case"]
+    allowed: Placed
+    """[cell, 1]: whether its token may be replaced."""
 
 
 def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Table]:
@@ -68,12 +71,11 @@ def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Tabl
         batch.prepare()
         wanted = batch.metric(batch.clean_logits, range(len(batch.cases)))
         for cells in batch.passes(batch.base, cases, gradients=True):
-            yield _Part(batch, cells, budget, wanted)
+            yield _Part(batch, cells, budget, wanted, Placed(batch.replaceable[cells.token, None]))
 
     def blend(key: tuple[int, str], part: _Part, replaced: Tensor, x: Tensor, hook: Any) -> Tensor:
-        values = part.batch.source[key]
-        new = values[part.cells.token.to(values.device)].to(x.device, torch.float32)
-        allowed = part.batch.replaceable[part.cells.token, None].to(x.device)
+        new = part.cells.of(part.batch.source[key]).to(x.device, torch.float32)
+        allowed = part.allowed.on(x)
         live = by_part(x).float()
         return (
             (live + (replaced.to(x.device) * allowed)[..., None] * (new - live))

@@ -16,6 +16,7 @@ from site_interp.data.pairs import Pairs
 from site_interp.data.task import Task
 from site_interp.data.templates import Template, TemplateLike
 from site_interp.edits.checking import check_edits, template_of
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import MLP_OUT, activation_shape
 from site_interp.edits.protocol import Intervention
 from site_interp.engine.memory import within_memory
@@ -94,8 +95,10 @@ def _means(model: TransformerBridge, experiment: Experiment) -> Values:
     counts = torch.zeros(longest)
     for batch in experiment.batches():
         counts += torch.bincount(batch.kinds, minlength=longest)
+        kinds = Placed(batch.kinds)
         for key, x in batch.unpatched("clean", POINTS)[1].items():
             if key not in sums:
                 sums[key] = x.new_zeros(longest, *x.shape[1:], dtype=torch.float32)
-            sums[key].index_add_(0, batch.kinds.to(x.device), x.float())
-    return {key: x / counts.clamp(min=1).to(x.device)[:, None, None] for key, x in sums.items()}
+            sums[key].index_add_(0, kinds.on(x), x.float())
+    divisors = Placed(counts.clamp(min=1)[:, None, None])
+    return {key: x / divisors.on(x) for key, x in sums.items()}

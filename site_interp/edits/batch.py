@@ -20,6 +20,7 @@ from torch import Tensor
 
 from site_interp.edits.hooks import row_positions
 from site_interp.edits.padding import bridge_of
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import hook_name, matching_hook_names
 from site_interp.edits.protocol import Hook, Intervention, Positions, Scope, in_scope
 from site_interp.errors import OptionError
@@ -249,8 +250,8 @@ class _Foreign(_Group):
             )
         rows = x if by_row else x.flatten(0, 1)[:, None]
         for chosen, functions in self._parts(tokens):
-            whole = by_row and len(chosen) == len(tokens.after)
-            index = torch.from_numpy(chosen).to(x.device)
+            whole = by_row and len(chosen.tensor) == len(tokens.after)
+            index = chosen.on(x)
             part = rows if whole else rows[index]
             for function in functions.get(name, ()):
                 changed = function(part, hook=hook)
@@ -261,7 +262,7 @@ class _Foreign(_Group):
     def _by_row(self, tokens: TokenMap) -> bool:
         return self.first.scope == "all" or tokens.after.shape[1] == 1
 
-    def _parts(self, tokens: TokenMap) -> list[tuple[np.ndarray, dict[str, list[Any]]]]:
+    def _parts(self, tokens: TokenMap) -> list[tuple[Placed, dict[str, list[Any]]]]:
         """The rows that end a prompt and those that were generated, each with their hooks."""
         if (self, "parts") not in tokens.notes:
             width = tokens.after.shape[1] if self._by_row(tokens) else 1
@@ -271,7 +272,9 @@ class _Foreign(_Group):
             for generated in (False, True):
                 if len(chosen := rows[(first[rows] > 0) == generated]):
                     newest = torch.from_numpy((-first[chosen]).clip(0, width - 1))
-                    parts.append((chosen, self._by_name(newest, generated)))
+                    parts.append(
+                        (Placed(torch.from_numpy(chosen)), self._by_name(newest, generated))
+                    )
             tokens.notes[self, "parts"] = parts
         return tokens.notes[self, "parts"]
 

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import DynamicCache
 
+from site_interp.edits.placed import Placed
 from site_interp.engine.layout import Layout
 
 States = Float[Tensor, "lane kv_head pos d_head"]
@@ -63,8 +64,9 @@ class PassCache(DynamicCache):
         cell_of[slots] = np.arange(len(slots))
         sources = cell_of[layout.keys.ravel()]
         places = (sources >= 0).nonzero()[0]
-        indices = (slots, layout.keys.ravel(), places, sources[places])
-        self._indices = {torch.device("cpu"): [torch.from_numpy(index) for index in indices]}
+        self._written = slice(slots[0], slots[0] + len(slots))  # a pass's slots follow each other
+        indices = (layout.keys.ravel(), places, sources[places])
+        self._indices = [Placed(torch.from_numpy(index)) for index in indices]
 
     def update(
         self, key_states: States, value_states: States, layer_idx: int, *args: Any, **kwargs: Any
@@ -75,14 +77,12 @@ class PassCache(DynamicCache):
         return states
 
     def _swap(self, states: States, layer: int, kind: str) -> States:
-        if states.device not in self._indices:
-            on_cpu = self._indices[torch.device("cpu")]
-            self._indices[states.device] = [index.to(states.device) for index in on_cpu]
-        slots, keys, places, sources = self._indices[states.device]
+        keys, places, sources = self._indices
         new = einops.rearrange(states, "lane head pos d -> (lane pos) head d")
         store = self._pool.store(layer, kind, new)
-        store.index_copy_(0, slots, new.detach()[: len(slots)])
-        read = store.index_select(0, keys)
+        written = store[self._written]
+        written.copy_(new.detach()[: len(written)])
+        read = store.index_select(0, keys.on(store))
         if new.requires_grad:
-            read.index_copy_(0, places, new.index_select(0, sources))
+            read.index_put_((places.on(new),), new.index_select(0, sources.on(new)))
         return read.unflatten(0, (self._lanes, -1)).transpose(1, 2)

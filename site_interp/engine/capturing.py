@@ -10,6 +10,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.templates import Template
+from site_interp.edits.placed import Placed
 from site_interp.edits.points import HEADS, activation_shape, hook_name, usual_name
 from site_interp.engine.cache import StopPass
 from site_interp.engine.jobs import running
@@ -127,12 +128,12 @@ def _batches(
 
 def _read(one: Pass, cells: np.ndarray, point: str) -> Activations:
     model = one.tree.model
-    chosen = torch.from_numpy(cells)
+    chosen = Placed(torch.from_numpy(cells))
     layers = model.cfg.n_layers
     found: list[Tensor] = []
 
     def read(x: Float[Tensor, "lane width ..."], hook: Any) -> None:
-        found.append(x.flatten(0, 1)[chosen].float())
+        found.append(x.flatten(0, 1)[chosen.on(x)].float())
         if len(found) == layers:
             raise StopPass
 

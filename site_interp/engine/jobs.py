@@ -8,7 +8,7 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.following import is_attached
-from site_interp.engine.memory import budgeted
+from site_interp.engine.memory import budget_for, budgeted
 from site_interp.engine.tree import PrefixTree
 from site_interp.errors import (
     MEMORY_ADVICE,
@@ -33,7 +33,7 @@ def running(
     """Borrow a model for a job. Without a budget, a job inside another keeps that one's."""
     require_bridge(model)
     with ExitStack() as stack:
-        stack.enter_context(budgeted(token_budget))
+        stack.enter_context(budgeted(budget_for(model, token_budget)))
         stack.enter_context(showing_progress(progress))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

@@ -35,12 +35,17 @@ class Limits:
     def of(cls, token_budget: int, gradients: bool = False, on_cpu: bool = False) -> "Limits":
         """A pass with gradients keeps every layer's activations, and so gets less.
 
-        A CPU is fastest on passes whose activations need no fresh pages from the system.
+        A CPU is fastest on passes whose activations need no fresh pages from the system. A GPU is
+        fastest on full ones, so there long prompts may score many more keys.
         """
+        budget = token_budget
+        if gradients and on_cpu:
+            return cls(tokens=max(1, budget // 64), keys=budget // 8, scores=8 * budget)
         if gradients:
-            return cls(max(1, token_budget // 64), keys=token_budget // 8, scores=8 * token_budget)
-        tokens = max(1, token_budget // (16 if on_cpu else 8))
-        return cls(tokens=tokens, keys=token_budget, scores=(20 if on_cpu else 32) * token_budget)
+            return cls(tokens=max(1, budget // 32), keys=budget // 8, scores=16 * budget)
+        if on_cpu:
+            return cls(tokens=max(1, budget // 16), keys=budget, scores=20 * budget)
+        return cls(tokens=max(1, budget // 8), keys=budget, scores=256 * budget)
 
 
 @dataclass(frozen=True)

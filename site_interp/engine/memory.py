@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from site_interp.engine.footprint import default_budget
 from site_interp.errors import (
     MEMORY_ADVICE,
     OutOfMemoryError,
@@ -21,7 +22,7 @@ from site_interp.errors import (
     ran_out_of_memory,
     require_count,
 )
-from site_interp.settings.recipe import TOKEN_BUDGET
+from site_interp.settings.recipe import TOKEN_BUDGET, AutomaticBudget
 
 _BUDGET = ContextVar("token_budget", default=TOKEN_BUDGET)
 _LOWERED = "_site_interp_budgets"
@@ -34,11 +35,16 @@ def current_budget() -> int:
     return _BUDGET.get()
 
 
+def budget_for(model: Any, asked: int | None = None) -> int:
+    """The one asked for, or that of the job around this one, or else the model's default."""
+    budget = current_budget() if asked is None else asked
+    return default_budget(model) if isinstance(budget, AutomaticBudget) else budget
+
+
 @contextmanager
-def budgeted(token_budget: int | None) -> Iterator[None]:
-    """None keeps the budget of the job around this one."""
-    require_count("token_budget", current_budget() if token_budget is None else token_budget)
-    before = _BUDGET.set(token_budget or current_budget())
+def budgeted(token_budget: int) -> Iterator[None]:
+    require_count("token_budget", token_budget)
+    before = _BUDGET.set(token_budget)
     try:
         yield
     finally:
@@ -50,7 +56,7 @@ def within_memory(job: Job) -> Job:
 
     @functools.wraps(job)
     def retrying(model: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = current_budget()
+        asked = budget_for(model)
         budget = vars(model).get(_LOWERED, {}).get(asked, asked)
         while True:
             try:

@@ -4,6 +4,7 @@ import copy
 import os
 import tempfile
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +26,11 @@ from site_interp.files import PathLike, require_path
 from site_interp.hub import first_line
 from site_interp.models.borrowing import prepare, require_bridge
 from site_interp.models.load_errors import SUPPORTED, explained
-from site_interp.models.placement import DeviceMap, MaxMemory, placement
+from site_interp.models.placement import DeviceMap, MaxMemory, dtype_name, placement
 from site_interp.models.preflight import check_adapters
 from site_interp.models.recompute import recompute_transient_weights
 from site_interp.models.tokens import Vocabulary, remember_tokenizer
+from site_interp.progress import say
 
 
 @torch.inference_mode(False)  # or no gradient could pass its weights
@@ -36,7 +38,7 @@ def load_model(
     name: PathLike,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype = "auto",
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
     quantization: str | None = None,
@@ -46,15 +48,20 @@ def load_model(
         model = load_model("HuggingFaceTB/SmolLM2-135M")
         large = load_model(name, dtype="bfloat16", device_map="auto", quantization="nf4")
 
-    `device` defaults to CUDA, then MPS, then the CPU. `dtype` is float32 or bfloat16. In place of
-    `device`, a `device_map` spreads the model over GPUs, the CPU and disk, within `max_memory`;
-    both are those of transformers. `quantization="nf4"` holds the blocks' weights in 4 bits.
+    `device` defaults to CUDA, and else the CPU. `dtype` is float32, bfloat16 or float16; `auto` is
+    the checkpoint's on a GPU, and float32 on a CPU. In place of `device`, a `device_map` spreads
+    the model over GPUs, the CPU and disk, within `max_memory`; both are those of transformers.
+    `quantization="nf4"` holds the blocks' weights in 4 bits.
     """
     require_path("A model", name)
     source = os.path.expanduser(name)
-    options = placement(device, dtype, device_map, max_memory, quantization)
+    placed = partial(placement, device, dtype, device_map, max_memory, quantization)
+    placed()  # a wrong option should not wait for a download
     with explained(source), torch.random.fork_rng(devices=[]):
         config = _config(source)
+        options = placed(config)
+        if dtype == "auto" and options["dtype"] != torch.float32:
+            say(f"Loading {source} in {dtype_name(options['dtype'])}, its checkpoint's dtype.")
         if quantization and getattr(config, "quantization_config", None):
             raise ModelError(
                 f"{source} is quantised already. Leave quantization off, or load the original."
@@ -112,9 +119,13 @@ def load_vocabulary(model: Any) -> Vocabulary | TransformerBridge:
 
 def load_shape(name: PathLike) -> tuple[int, int, int]:
     """Layers, heads and d_head, without the weights."""
+    return head_shape(load_config(name))
+
+
+def load_config(name: PathLike) -> Any:
     source = os.path.expanduser(name)
     with explained(source):
-        return head_shape(_config(source))
+        return _config(source)
 
 
 def to_bridge(module: Any, tokenizer: Any) -> TransformerBridge:

@@ -5,8 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 import torch
 from accelerate.utils import convert_file_size_to_int
+from transformer_lens.utilities.devices import warn_if_mps
 from transformers import BitsAndBytesConfig
 
 from site_interp.errors import OptionError
@@ -22,6 +24,8 @@ _DTYPES = {
     "fp32": torch.float32,
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
 }
 
 
@@ -31,42 +35,64 @@ def placement(
     device_map: DeviceMap | None,
     max_memory: MaxMemory | None,
     quantization: str | None,
+    config: Any = None,
 ) -> dict[str, Any]:
-    """The checked options of `from_pretrained`. Weights go straight to their devices."""
+    """The checked options of `from_pretrained`. Weights go straight to their devices.
+
+    The dtype `auto` is that of the checkpoint's `config` on a GPU, and float32 on a CPU.
+    """
     if device is not None and device_map is not None:
         raise OptionError("Give a device or a device_map, not both.")
-    options: dict[str, Any] = {"dtype": to_dtype(dtype)}
+    options: dict[str, Any] = {}
     options["device_map"] = {"": _device(device)} if device_map is None else _map(device_map)
     if max_memory is not None:
         if options["device_map"] not in _STRATEGIES:
             raise OptionError("max_memory needs device_map auto, balanced or sequential.")
         options["max_memory"] = {_place(place): _size(size) for place, size in max_memory.items()}
+    elif options["device_map"] in _STRATEGIES and not torch.cuda.device_count():
+        options["max_memory"] = {"cpu": psutil.virtual_memory().available}  # or MPS would be taken
+    if dtype == "auto":
+        stored = getattr(config, "dtype", None)
+        on_gpu = main_device(options).type != "cpu"
+        dtype = stored if on_gpu and stored in _DTYPES.values() else torch.float32
+    options["dtype"] = to_dtype(dtype)
     if quantization is not None:
         options["quantization_config"] = _nf4(quantization, options["dtype"])
     return options
 
 
+def main_device(options: Mapping[str, Any]) -> torch.device:
+    """The first GPU that these options put weights on, or else the CPU."""
+    chosen = options["device_map"]
+    places = options.get("max_memory", [0]) if chosen in _STRATEGIES else chosen.values()
+    devices = (_device(place) for place in places if place != "disk")
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(to_dtype(dtype)).removeprefix("torch.")
+
+
 def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
     found = _DTYPES.get(str(dtype).removeprefix("torch."))
     if found is None:
-        raise OptionError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
+        raise OptionError(f"dtype must be auto, float32, bfloat16 or float16, not {dtype!r}.")
     return found
 
 
 def _device(device: str | int | torch.device | None) -> torch.device:
-    present = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    usable = [kind for kind, count in present.items() if count]
-    name = usable[0] if device is None else f"cuda:{device}" if str(device).isdecimal() else device
+    """MPS has given wrong results, so it is taken only when it is asked for."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.device_count() else "cpu")
     try:
-        chosen = torch.device(name)
-    except (RuntimeError, TypeError):
+        chosen = torch.device(f"cuda:{device}" if str(device).isdecimal() else device)
+        count = torch.get_device_module(chosen).device_count()
+    except (RuntimeError, TypeError, AttributeError):
         raise OptionError(f"device must be cpu, cuda, cuda:N or mps, not {device!r}.") from None
-    if (chosen.index or 0) >= present.get(chosen.type, 0):
+    if (chosen.index or 0) >= count:
+        usable = [k for k in ("cuda", "mps", "cpu") if torch.get_device_module(k).device_count()]
         raise OptionError(f"This machine has no device {chosen}; it has {', '.join(usable)}.")
+    warn_if_mps(chosen)
     return chosen
 
 

@@ -19,6 +19,7 @@ from site_interp.files import PathLike, digest, require_writable, to_path, write
 FORMAT_VERSION = 2
 _SUFFIXES = dict.fromkeys(("embeddings", "fits", "measures"), ".safetensors")
 _FIELDS = {"evaluations": {"correct", "exact"}, "failures": {"message"}, "models": {"stamp", "key"}}
+_FIELDS |= {"dtypes": {"dtype"}}
 _CURE = "Delete it to have it remade."
 
 

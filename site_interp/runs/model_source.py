@@ -21,10 +21,11 @@ from site_interp.edits.architecture import head_shape
 from site_interp.edits.following import is_attached, lock_of
 from site_interp.errors import ModelError, OptionError, StorageError
 from site_interp.files import digest
-from site_interp.models.borrowing import foreign_hook
+from site_interp.models.borrowing import foreign_hook, model_dtype
 from site_interp.models.fingerprints import Fingerprint, file_digest, file_stamp, memory_stamp
 from site_interp.models.loading import load_model, load_shape
-from site_interp.models.placement import to_dtype
+from site_interp.models.placement import dtype_name
+from site_interp.progress import say
 from site_interp.runs.folder import Folder
 
 if TYPE_CHECKING:
@@ -47,11 +48,39 @@ class ModelSource:
         if not named:
             check_shape(*head_shape(model)[:2])
         self.name: str = os.fspath(model) if named else model.cfg.model_name
-        self._note = note_key(self.name, loading["dtype"], loading["quantization"])
+        self._default_key = digest(self.name, loading["quantization"])[:32]
+        asked = loading["dtype"]
+        self.dtype = self._folders_dtype() if asked == "auto" else dtype_name(asked)
+        """`auto` only until the folder, or a machine that loads the model, has decided it."""
+        if not named:
+            self.dtype = str(model_dtype(model)).removeprefix("torch.")
         self._bridge = None if named else model
         self._key: str | None = None
         self._keys_by_stamp: dict[str, str] | None = None if named else {}
         """Kept once the user holds the model, and so can edit it."""
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The options of `load_model`."""
+        return self._loading | {"dtype": self.dtype}
+
+    @property
+    def _note(self) -> str:
+        return note_key(self.name, self.dtype, self._loading["quantization"])
+
+    def _folders_dtype(self) -> str:
+        """What the default has been here. Before it was `auto` it was float32, and not noted."""
+        if chosen := self._folder.read("dtypes", self._default_key):
+            return chosen["dtype"]
+        note = note_key(self.name, "float32", self._loading["quantization"])
+        return "float32" if self._folder.read("models", note) else "auto"
+
+    def _settle_dtype(self, dtype: str) -> None:
+        if self.dtype == "auto":
+            self.dtype = dtype
+            if dtype != "float32":
+                with suppress(StorageError):
+                    self._folder.write("dtypes", self._default_key, {"dtype": dtype})
 
     @property
     def key(self) -> str:
@@ -64,7 +93,7 @@ class ModelSource:
 
     def known_key(self) -> str | None:
         """The key, if it can be had without the model."""
-        if self._key is None and self._bridge is None:
+        if self._key is None and self._bridge is None and self.dtype != "auto":
             note = self._folder.read("models", self._note)
             if note and file_stamp(self.name) in (None, note["stamp"]):
                 self._key = note["key"]
@@ -110,7 +139,8 @@ class ModelSource:
 
     def _load(self) -> "TransformerBridge":
         self._check_shape(*load_shape(self.name)[:2])
-        bridge = load_model(self.name, **self._loading)
+        bridge = load_model(self.name, **self.loading)
+        self._settle_dtype(dtype_name(model_dtype(bridge)))
         note = self._folder.read("models", self._note)
         stamp = file_stamp(self.name)
         if note and stamp and note["stamp"] == stamp and "content" in note:
@@ -120,12 +150,15 @@ class ModelSource:
         self._bridge = bridge
         return bridge
 
-    def fingerprint(self) -> tuple[Fingerprint, str | None]:
+    def fingerprint(self) -> tuple[Fingerprint, str | None, str]:
         """What another machine's `admits` takes. It loads the model."""
-        return Fingerprint.of(self.bridge), file_stamp(self.name)
+        return Fingerprint.of(self.bridge), file_stamp(self.name), self.dtype
 
-    def admits(self, fingerprint: Fingerprint, stamp: str | None) -> bool:
+    def admits(self, fingerprint: Fingerprint, stamp: str | None, dtype: str) -> bool:
         """Whether another machine's model is this run's. If none is known yet, it becomes that."""
+        if self.dtype == "auto" and dtype != "float32":
+            say(f"A worker has loaded {self.name} in {dtype}, its checkpoint's dtype.")
+        self._settle_dtype(dtype)
         if self.known_key() is None:
             self._identify(fingerprint, stamp)
         return self._key == self._key_of(fingerprint, stamp)
@@ -182,5 +215,4 @@ class ModelSource:
 
 
 def note_key(name: str, dtype: str, quantization: str | None) -> str:
-    precision = str(to_dtype(dtype)).removeprefix("torch.")
-    return digest(name, precision, *filter(None, [quantization]))[:32]
+    return digest(name, dtype_name(dtype), *filter(None, [quantization]))[:32]

@@ -61,7 +61,9 @@ def open_run(
     (name, recipe, template, seed), stored = max(
         fitted.items(), key=lambda item: (not item[0][1].head_budget, len(item[1]))
     )
-    forms = [(dtype, bits) for bits in (None, "nf4") for dtype in ("float32", "bfloat16")]
+    forms = [
+        (dtype, bits) for bits in (None, "nf4") for dtype in ("float32", "bfloat16", "float16")
+    ]
     dtype, bits = next((f for f in forms if opened.read("models", note_key(name, *f))), forms[0])
     found = {"recipe": recipe, "template": template, "seed": seed}
     found |= {"dtype": dtype, "quantization": bits}

@@ -39,10 +39,11 @@ class Run:
         scores = studies.main_results(run, load_tasks("six"))
 
     `model` is a name or folder, loaded only if something must be computed, or a bridge. The
-    options from `device` to `quantization` are those of `load_model`. A result is keyed by all that
-    decides it, so runs with any settings, and several processes, can share a folder. A task that
-    fails is listed in `failures`, and the others go on. With `check_first`, a setting that the
-    model's shape rules out is refused before the weights load, and not when a fit needs it.
+    options from `device` to `quantization` are those of `load_model`, and a folder keeps the dtype
+    that `auto` first gave it. A result is keyed by all that decides it, so runs with any settings,
+    and several processes, can share a folder. A task that fails is listed in `failures`, and the
+    others go on. With `check_first`, a setting that the model's shape rules out is refused before
+    the weights load, and not when a fit needs it.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Run:
         shared_steps: int = SHARED_STEPS,
         template: TemplateLike = 1,
         device: str | None = None,
-        dtype: str = "float32",
+        dtype: str = "auto",
         device_map: DeviceMap | None = None,
         max_memory: MaxMemory | None = None,
         quantization: str | None = None,

@@ -15,8 +15,20 @@ from site_interp.errors import (
     require_share,
 )
 
+
+class AutomaticBudget(int):
+    """A token budget that was not given, and so follows the model and its device.
+
+    It reads as a number, for programs that were written when the default was one.
+    """
+
+
+class AutomaticDtype(str):
+    """Likewise for a dtype, which reads as the one that a CPU gets."""
+
+
 MAX_NEW_TOKENS = 20
-TOKEN_BUDGET = 16_384
+TOKEN_BUDGET: int = AutomaticBudget(16_384)
 SHARED_STEPS = 1000
 SEEDS = 5
 

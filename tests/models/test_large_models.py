@@ -11,6 +11,7 @@ import transformers as tf
 import site_interp as si
 from site_interp.cli import main
 from site_interp.engine.inspection import direct_logits
+from site_interp.models.placement import placement
 from tests import hub, paper_models, tiny
 from tests.reference import Reference
 from tests.tiny import close
@@ -226,3 +227,13 @@ def test_a_model_that_cannot_be_had_says_what_to_do(name, cure, monkeypatch, tmp
     files = {f"some/{kind}/main/config.json": json.dumps(c).encode() for kind, c in configs.items()}
     with hub.serving(files, monkeypatch, tmp_path), pytest.raises(si.ModelError, match=cure):
         si.load_model(name)
+
+
+def test_mps_is_taken_only_when_asked_for_and_then_with_its_warning(monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr("transformer_lens.utilities.devices._mps_warned", False)
+    assert placement(None, "auto", None, None, None)["device_map"] == {"": torch.device("cpu")}
+    assert list(placement(None, "auto", "auto", None, None)["max_memory"]) == ["cpu"]
+    with pytest.warns(UserWarning, match="MPS"):
+        placement("mps", "auto", None, None, None)
