@@ -8,6 +8,7 @@ from typing import Any
 
 MEMORY_ADVICE = "Try dtype bfloat16, quantization nf4, or a device_map with a lower max_memory."
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+_DEVICE_FAULTS = ("CUDA error", "CUDA driver", "CUBLAS_STATUS", "cuDNN error", "HIP error")
 
 
 class SiteError(Exception):
@@ -67,6 +68,11 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, RuntimeError):
         return any(sign in str(error).lower() for sign in _NO_MEMORY)
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+def device_failed(error: BaseException | None) -> bool:
+    """Whether a GPU's driver or libraries raised it. The process may be of no more use."""
+    return isinstance(error, RuntimeError) and any(s in str(error) for s in _DEVICE_FAULTS)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import tyro
 
-from site_interp.cli import answers, attribute, commands, heads, inspection, study, sweep
+from site_interp.cli import answers, attribute, commands, heads, inspection, reproduce, study, sweep
 from site_interp.errors import OptionError, SiteError, ran_out_of_memory
 from site_interp.settings.recipe import Recipe
 
@@ -27,6 +27,7 @@ _COMMANDS: dict[str, Any] = {
     "heads": heads.Heads,
     "attribute": attribute.Attribute,
     "study": study.Study,
+    "reproduce": reproduce.Reproduce,
     "sweep": sweep.Sweep,
 }
 _STYLE = (tyro.conf.OmitArgPrefixes,)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from tyro.conf import arg
 
@@ -18,7 +20,14 @@ from site_interp.files import require_writable, require_writable_file, same_file
 from site_interp.settings.baselines import Baselines
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.reading import ReadOptions
-from site_interp.settings.recipe import SEEDS, SHARED_STEPS, TOKEN_BUDGET, Recipe, RecipeName
+from site_interp.settings.recipe import (
+    SEEDS,
+    SHARED_STEPS,
+    TOKEN_BUDGET,
+    AutomaticDtype,
+    Recipe,
+    RecipeName,
+)
 
 if TYPE_CHECKING:
     from site_interp.runs.run import Run
@@ -34,8 +43,11 @@ class EngineOptions:
     """How a model is loaded and run."""
 
     device: str | None = None
-    """cpu, cuda, cuda:N or mps. By default the best one present."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    """cpu, cuda, cuda:N or mps. By default cuda, if there is one."""
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        arg(help_behavior_hint="(default: auto, the checkpoint's on a GPU and float32 on a CPU)"),
+    ] = AutomaticDtype("float32")  # type: ignore[assignment]
     """The precision of the model's weights."""
     quantization: Literal["nf4"] | None = None
     """Hold the blocks' weights in 4 bits. It needs the nf4 extra."""
@@ -43,7 +55,9 @@ class EngineOptions:
     """Spread the model over GPUs, the CPU and disk: auto, balanced, sequential, or JSON."""
     max_memory: tuple[str, ...] = ()
     """What --device-map may use of each device, such as 0=70GiB cpu=200GiB."""
-    token_budget: int = TOKEN_BUDGET
+    token_budget: Annotated[
+        int, arg(help_behavior_hint="(default: what suits the model and the free memory)")
+    ] = TOKEN_BUDGET
     """Tokens whose keys and values are held at once. It is halved if memory runs out."""
     progress: bool = True
     """Show progress bars."""
@@ -62,7 +76,8 @@ class EngineOptions:
             "device_map": self.device_map,
             "max_memory": limits or None,
         }
-        return placing | {"dtype": self.dtype, "quantization": self.quantization}
+        dtype = "auto" if isinstance(self.dtype, AutomaticDtype) else self.dtype
+        return placing | {"dtype": dtype, "quantization": self.quantization}
 
     def load(self, model: str) -> Any:
         return si.load_model(model, **self.loading())
@@ -183,6 +198,20 @@ class StudyOptions(RunOptions):
                 )
             if path.is_dir():
                 require_writable_file(path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedOptions(StudyOptions):
+    dry_run: bool = False
+    """Print the plan and an estimate of its time, and stop. No weights are loaded."""
+
+    @contextmanager
+    def leaving_no_folders(self) -> Iterator[Self]:
+        """In a dry run, temporary folders stand in for those that would be made."""
+        with tempfile.TemporaryDirectory() as scratch:
+            new = [k for k in ("run", "out") if not to_path(getattr(self, k)).exists()]
+            moved: dict[str, Any] = {name: Path(scratch, name) for name in new if self.dry_run}
+            yield dataclasses.replace(self, **moved)
 
 
 @dataclass(frozen=True, kw_only=True)

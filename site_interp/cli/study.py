@@ -4,26 +4,29 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import site_interp as si
 from site_interp.cli.leftovers import earlier_files, replace_earlier_files
-from site_interp.cli.options import CompareOptions, HeadOptions
+from site_interp.cli.options import CompareOptions, HeadOptions, PlannedOptions
 from site_interp.cli.user_code import defined_in
+from site_interp.data.task import Task
 from site_interp.errors import OptionError
 from site_interp.files import to_path
+from site_interp.progress import overall
 from site_interp.settings.recipe import Recipe, in_use
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from site_interp.runs.planning import Plan
     from site_interp.runs.run import Run
     from site_interp.studies import Analysis
     from site_interp.viz import Section
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study(CompareOptions, HeadOptions):
+class Study(PlannedOptions, CompareOptions, HeadOptions):
     """Run the paper's analyses, and write their figures, tables and one HTML report."""
 
     tasks: tuple[str, ...] = ("paper",)
@@ -37,27 +40,31 @@ class Study(CompareOptions, HeadOptions):
     """Files with analyses of your own, as FILE.py or FILE.py:NAME."""
 
     def execute(self) -> int:
+        from site_interp.runs.planning import announce
+
         tasks = self.load_tasks()
         analyses = self._analyses()
         methods = self.methods()
-        # The other models go first, so that a wrong name does not wait for the whole study.
-        others = {
-            model: si.studies.across_models(map(self.open_run, [model]), tasks, methods)
-            for model in self.models()[1:]
-        }
-        run = self.open_run()
-        si.studies.prepare(run, tasks, analyses=analyses)
-        offered = {
-            "methods": methods,
-            "search": self.search,
-            "seeds": self.seeds,
-            "other_models": [scores for scores, _ in others.values()],
-        }
-        sections = [
-            si.viz.draw(analysis, frames, order=self.order)
-            for analysis in analyses
-            if (frames := analysis.frames(run, tasks, **offered))
-        ]
+        offered = {"methods": methods, "search": self.search, "seeds": self.seeds}
+        with self.leaving_no_folders() as options:
+            plan = options._plan(tasks, analyses, offered)
+        announce(plan, self.dry_run)
+        if self.dry_run:
+            return 0
+        with overall(plan.seconds):
+            # The other models go first, so that a wrong name does not wait for the whole study.
+            others = {
+                model: si.studies.across_models(map(self.open_run, [model]), tasks, methods)
+                for model in self.models()[1:]
+            }
+            run = self.open_run()
+            si.studies.prepare(run, tasks, analyses=analyses)
+            offered["other_models"] = [scores for scores, _ in others.values()]
+            sections = [
+                si.viz.draw(analysis, frames, order=self.order)
+                for analysis in analyses
+                if (frames := analysis.frames(run, tasks, **offered))
+            ]
         settings = self._settings(run)
         failures = dict(run.failures)
         for model, (_, failed) in others.items():
@@ -71,20 +78,48 @@ class Study(CompareOptions, HeadOptions):
             tasks=tasks,
             failures=failures,
         )
-        print(
-            _accuracies(
-                si.studies.main_results(run, tasks, methods), si.studies.hard_injection(run, tasks)
-            )
-        )
+        print(self._summary(run, tasks, methods))
         print(f"Recipe: {settings['Recipe']}\n")
         status = self.publish(sections, failures)
         print(f"Open {report}")
         return status
 
-    def _analyses(self) -> list["Analysis"]:
-        from site_interp.studies.analysis import Analysis, built_in_analyses
+    def _plan(
+        self, tasks: list[Task], analyses: list["Analysis"], offered: dict[str, Any]
+    ) -> "Plan":
+        """An analysis of the user's is never given made-up results, and so is not counted."""
+        from site_interp.edits.code_digest import is_built_in
+        from site_interp.runs.planning import Plan
+        from site_interp.studies.comparisons import main_trials
 
-        found = built_in_analyses(flag for flag, value in vars(self).items() if value is True)
+        plan = Plan()
+        if not (self.progress or self.dry_run):
+            return plan
+        for model in self.models():
+            with plan.rehearsing(self.open_run(model)) as run:
+                if model == self.model:
+                    own = [one for one in analyses if not is_built_in(one.ask)]
+                    plan.uncounted += [f"the analysis {one.name}" for one in own]
+                    ours = [one for one in analyses if one not in own]
+                    si.studies.prepare(run, tasks, analyses=ours)
+                    for analysis in (one for one in ours if not one.trials):
+                        analysis.frames(run, tasks, **offered)
+                run.score(main_trials(run, tasks, offered["methods"]))
+        return plan
+
+    def _summary(self, run: "Run", tasks: list[Task], methods: list[Any]) -> str:
+        main = si.studies.main_results(run, tasks, methods)
+        return _accuracies(main, si.studies.hard_injection(run, tasks))
+
+    def _built_in_analyses(self) -> list["Analysis"]:
+        from site_interp.studies.analysis import built_in_analyses
+
+        return built_in_analyses(flag for flag, value in vars(self).items() if value is True)
+
+    def _analyses(self) -> list["Analysis"]:
+        from site_interp.studies.analysis import Analysis
+
+        found = self._built_in_analyses()
         found += dict.fromkeys(a for text in self.analysis for a in defined_in(text, Analysis))
         names = []
         for analysis in found:
@@ -109,9 +144,10 @@ class Study(CompareOptions, HeadOptions):
             f"{k}={v}" for k, v in in_use(vars(self.recipe)).items() if v is not None
         )
         known = {Recipe(): "the paper's", Recipe.named("tuned"): "the tuned one"}
+        precision = run.store.source.dtype + ", NF4" * bool(self.quantization)
         whose = known.get(self.recipe, "not the paper's")
         return {
-            "Model": f"{run.model_name} ({self.dtype}{', NF4' if self.quantization else ''})",
+            "Model": f"{run.model_name} ({precision})",
             "Recipe": f"{recipe} ({whose})",
             **({"Head search": self.search} if self.head_roles else {}),
             "Task-agnostic steps": self.shared_steps,

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 
 import site_interp as si
-from site_interp.cli.options import StudyOptions, exit_status
+from site_interp.cli.options import PlannedOptions, exit_status
 from site_interp.errors import OptionError
 from site_interp.settings.workers import Workers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(StudyOptions):
+class Sweep(PlannedOptions):
     """Fit and score models × tasks × templates × seeds: here, in shards, or on Ray."""
 
     models: tuple[str, ...] = ()
@@ -27,6 +27,10 @@ class Sweep(StudyOptions):
     workers: Workers = dataclasses.field(default_factory=Workers)
 
     def execute(self) -> int:
+        with self.leaving_no_folders() as options:
+            return options._sweep()
+
+    def _sweep(self) -> int:
         parts = re.fullmatch(r"([0-9]+)/([0-9]+)", self.shard or "")
         if self.shard is not None and not parts:
             raise OptionError(f"--shard takes I/N, such as 0/8, not {self.shard!r}.")
@@ -43,10 +47,11 @@ class Sweep(StudyOptions):
             shard=(int(parts[1]), int(parts[2])) if parts else None,
             ray=self.ray,
             workers=self.workers,
+            dry_run=self.dry_run,
             demo_sets=self.demo_sets,
             **self.run_options(),
         )
-        if parts:
+        if parts and not self.dry_run:
             print(
                 f"Shard {self.shard} has ended. When all have, run without --shard for the tables."
             )

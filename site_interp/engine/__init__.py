@@ -6,6 +6,7 @@ below those, for a method that needs more. The built-in methods use these and no
 
 from site_interp.engine.capturing import mean_activations
 from site_interp.engine.checking import check_before_fit
+from site_interp.engine.effort import Effort, Lengths
 from site_interp.engine.fitting import fit_edit
 from site_interp.engine.inspection import written_by
 from site_interp.engine.jobs import running
@@ -19,7 +20,9 @@ from site_interp.engine.training import Problem, fit_problems, problem_history
 from site_interp.models.tokens import Prompter
 
 __all__ = [
+    "Effort",
     "Item",
+    "Lengths",
     "Optimized",
     "Problem",
     "Prompter",

@@ -25,7 +25,9 @@ from site_interp.edits.builtin import ReplaceHeads
 from site_interp.edits.function_vector import FunctionVector
 from site_interp.edits.injection import Embedding, highest
 from site_interp.engine import (
+    Effort,
     Item,
+    Lengths,
     Questions,
     mean_activations,
     require_finite,
@@ -86,8 +88,21 @@ def fit_function_vector(model: TransformerBridge, fit: FilledFit) -> FunctionVec
     return added_to(int(losses.mean(1).argmin()))
 
 
+def _effort(fit: FilledFit, lengths: Lengths) -> Effort:
+    options = Baselines(**fit.options)
+    filtering = options.fv_demo_sets or len(fit.task.valid[: fit.recipe.n_valid])
+    prompts = filtering + options.fv_prompts + options.fv_effect_prompts
+    read = options.fv_effect_prompts * lengths.sizes.layers * lengths.sizes.heads
+    return Effort(prefix=prompts * lengths.prompt(fit.recipe.n_shots), read=read)
+
+
 METHOD = Method(
-    "fv", fit_function_vector, label="FV", options=_OPTIONS, reads=("n_shots", "n_valid")
+    "fv",
+    fit_function_vector,
+    label="FV",
+    options=_OPTIONS,
+    reads=("n_shots", "n_valid"),
+    effort=_effort,
 )
 
 

@@ -18,7 +18,7 @@ from site_interp.edits.builtin import AddVector, ReplaceResidual
 from site_interp.edits.chaining import chain
 from site_interp.edits.edit import Edit
 from site_interp.edits.points import ATTENTION_OUT, MLP_OUT
-from site_interp.engine import Prompter, fit_edit, mean_activations, require_finite
+from site_interp.engine import Effort, Lengths, Prompter, fit_edit, mean_activations, require_finite
 from site_interp.errors import require_count
 from site_interp.methods.method import Method
 from site_interp.methods.request import FilledFit
@@ -68,10 +68,18 @@ def fit_i2cl(model: TransformerBridge, fit: FilledFit) -> Edit:
     )
 
 
+def _effort(fit: FilledFit, lengths: Lengths) -> Effort:
+    steps = fit.options["i2cl_steps"]
+    validated = (1 + _CHECKPOINTS) * len(fit.task.valid[: fit.recipe.n_valid])
+    prompts = 2 * steps * fit.options["i2cl_batch_size"] + validated  # each of which runs whole
+    return Effort(2 * steps, read=prompts * lengths.prompt(0))
+
+
 METHOD = Method(
     "i2cl",
     fit_i2cl,
     label="I2CL",
     options={"i2cl_steps": 80, "i2cl_lr": 0.01, "i2cl_batch_size": 8},
     reads=("n_shots", "n_valid", "loss"),
+    effort=_effort,
 )

@@ -11,11 +11,20 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.calling import accepts
 from site_interp.edits.edit import Edit
+from site_interp.engine import Effort, Lengths
 from site_interp.errors import OptionError, SiteError, require_known
 from site_interp.methods.request import FilledFit
 from site_interp.settings.recipe import Recipe
 
 FitTogether = Callable[[TransformerBridge, Sequence[FilledFit]], Sequence[Edit | SiteError]]
+
+
+def training_effort(fit: FilledFit, lengths: Lengths) -> Effort:
+    recipe = fit.recipe
+    validated = len(fit.task.valid[: recipe.n_valid]) * (
+        1 + recipe.steps // recipe.checkpoint_every
+    )
+    return lengths.training(recipe.steps, recipe.batch_size, validated, recipe.loss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,8 @@ class Method:
         uses_embedding: Whether it reads SITE's task embedding, which a run stores once.
         fit_together: Fits several at once, where that is quicker than one by one. A fit that
             fails has its error in its place.
+        effort: `effort(fit, lengths)` gives an `si.engine.Effort`, for a study's estimate of its
+            time. By default that of training by the recipe.
     """
 
     name: str
@@ -50,6 +61,7 @@ class Method:
     reads: Sequence[str] = tuple(vars(Recipe()))
     uses_embedding: bool = False
     fit_together: FitTogether | None = None
+    effort: Callable[[FilledFit, Lengths], Effort] = training_effort
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w-]+", self.name):

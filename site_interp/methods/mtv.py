@@ -21,7 +21,15 @@ from site_interp.edits.architecture import input_device
 from site_interp.edits.builtin import ReplaceHeads
 from site_interp.edits.edit import Edit
 from site_interp.edits.injection import Alpha, Injection
-from site_interp.engine import Problem, require_finite, score_in_turn, score_items, within_memory
+from site_interp.engine import (
+    Effort,
+    Lengths,
+    Problem,
+    require_finite,
+    score_in_turn,
+    score_items,
+    within_memory,
+)
 from site_interp.methods.embedding import task_embeddings
 from site_interp.methods.method import Method
 from site_interp.methods.request import FilledFit
@@ -84,6 +92,13 @@ def fit_mtv(model: TransformerBridge, fit: FilledFit) -> Injection:
     )
 
 
+def _effort(fit: FilledFit, lengths: Lengths) -> Effort:
+    options = Baselines(**fit.options)
+    items = len(fit.task.valid[: fit.recipe.n_valid])
+    read = options.mtv_steps * options.mtv_masks + options.mtv_final_masks * items
+    return Effort(options.mtv_steps, (options.mtv_steps + items) * lengths.prompt(0), read)
+
+
 METHOD = Method(
     "mtv",
     fit_mtv,
@@ -91,6 +106,7 @@ METHOD = Method(
     options=_OPTIONS,
     reads=("n_prompts", "n_shots", "n_valid"),
     uses_embedding=True,
+    effort=_effort,
 )
 
 

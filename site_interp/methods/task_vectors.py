@@ -10,7 +10,7 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.builtin import ReplaceResidual
-from site_interp.engine import mean_activations, measure, require_finite
+from site_interp.engine import Effort, Lengths, mean_activations, measure, require_finite
 from site_interp.methods.embedding import few_shot_prompts
 from site_interp.methods.method import Method
 from site_interp.methods.request import FilledFit
@@ -32,6 +32,18 @@ def fit_task_vector(model: TransformerBridge, fit: FilledFit) -> ReplaceResidual
     return edits[min(edits, key=lambda block: (-accuracy[block], loss[block]))]
 
 
+def _effort(fit: FilledFit, lengths: Lengths) -> Effort:
+    items = len(fit.task.valid[: fit.recipe.n_valid])
+    prefix = fit.recipe.n_prompts * lengths.prompt(fit.recipe.n_shots)
+    return Effort(
+        prefix=prefix + 2 * items * lengths.prompt(0), read=3 * items * lengths.sizes.layers
+    )
+
+
 METHOD = Method(
-    "task_vector", fit_task_vector, label="Task vector", reads=("n_prompts", "n_shots", "n_valid")
+    "task_vector",
+    fit_task_vector,
+    label="Task vector",
+    reads=("n_prompts", "n_shots", "n_valid"),
+    effort=_effort,
 )

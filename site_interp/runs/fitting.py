@@ -10,11 +10,13 @@ from site_interp.edits.chaining import require_storable
 from site_interp.edits.edit import Edit
 from site_interp.edits.injection import Embedding, Injection
 from site_interp.edits.tensor_file import read_tensors, write_tensors
+from site_interp.engine.effort import Effort
 from site_interp.errors import NonFiniteError, SiteError
 from site_interp.methods.embedding import task_embeddings
 from site_interp.methods.fitting import lockstep_groups, run_fits
 from site_interp.methods.request import Failed, FilledFit
 from site_interp.methods.site import fit_one_for_all
+from site_interp.runs.estimating import LengthsOf, Load
 from site_interp.runs.keys import embedding_key, fit_key, shared_key
 from site_interp.runs.store import Jobs, Kind, Store, Work, grouped, one_by_one
 
@@ -113,6 +115,11 @@ def _read_embedding(store: Store, fit: FilledFit) -> Embedding | Failed:
     )
 
 
+def write_embedding(store: Store, key: str, task: Task, mean: Embedding) -> None:
+    path = store.folder.path("embeddings", key)
+    write_tensors(path, "embedding", _EMBEDDING_VERSION, {"embedding": mean}, {"task": task.name})
+
+
 def _read_fit(store: Store, key: str, task: Task) -> Edit | Failed:
     return store.failed(key, task) or Edit.load(store.folder.path("fits", key))
 
@@ -126,10 +133,7 @@ def _compute_embeddings(store: Store, jobs: Jobs) -> None:
         jobs.items(), task_embeddings(store.source.bridge, list(jobs.values())), strict=True
     ):
         if mean.isfinite().all():
-            path = store.folder.path("embeddings", key)
-            write_tensors(
-                path, "embedding", _EMBEDDING_VERSION, {"embedding": mean}, {"task": fit.task.name}
-            )
+            write_embedding(store, key, fit.task, mean)
         else:
             store.record_failure(key, NonFiniteError("The heads' outputs are NaN or infinite."))
 
@@ -164,6 +168,45 @@ def _compute_shared(store: Store, jobs: Jobs) -> None:
         fit_one_for_all(store.source.bridge, job.members)[0].save(store.folder.path("fits", key))
 
 
-_EMBEDDINGS = Kind("embeddings", _embedding_groups, _compute_embeddings)
-_FITS = Kind("fits", _fit_groups, _compute_fits)
-_SHARED = Kind("fits", one_by_one, _compute_shared)
+def _embeddings_load(lengths_of: LengthsOf, jobs: Jobs) -> Load:
+    tokens = sum(
+        fit.recipe.n_prompts * lengths_of(fit.task, fit.template).prompt(fit.recipe.n_shots)
+        for fit in jobs.values()
+    )
+    return Load("task embeddings", Effort(prefix=tokens))
+
+
+def _fits_load(lengths_of: LengthsOf, jobs: Jobs) -> Load:
+    """A group shares its passes."""
+    fits = list(jobs.values())
+    efforts = [fit.method.effort(fit, lengths_of(fit.task, fit.template)) for fit in fits]
+    passes, prefix, read = zip(*efforts, strict=True)
+    method = fits[0].method
+    recipe = fits[0].recipe
+    steps = f" of {'up to ' * bool(recipe.stop_loss)}{recipe.steps:,} steps"
+    what = f"{method.label} fits{steps * ('steps' in method.reads)}"
+    return Load(what, Effort(max(passes), sum(prefix), sum(read)))
+
+
+def _shared_load(lengths_of: LengthsOf, jobs: Jobs) -> Load:
+    (members,) = (job.members for job in jobs.values())
+    recipe = members[0].recipe
+    prefix = read = 0.0
+    for fit in members:
+        validated = len(fit.task.valid[: recipe.n_valid])
+        lengths = lengths_of(fit.task, fit.template)
+        effort = lengths.training(
+            recipe.steps // len(members),
+            recipe.batch_size,
+            validated * (1 + recipe.steps // recipe.checkpoint_every),
+            recipe.loss,
+        )
+        prefix += effort.prefix + validated * lengths.prompt(0)
+        read += effort.read
+    what = f"task-agnostic fit of {recipe.steps:,} steps (--shared-steps)"
+    return Load(what, Effort(2 * recipe.steps, prefix, read))
+
+
+_EMBEDDINGS = Kind("embeddings", _embedding_groups, _compute_embeddings, _embeddings_load)
+_FITS = Kind("fits", _fit_groups, _compute_fits, _fits_load)
+_SHARED = Kind("fits", one_by_one, _compute_shared, _shared_load)

@@ -13,6 +13,7 @@ from site_interp.data.scoring import Scorer
 from site_interp.data.task import Task
 from site_interp.edits.checking import check_edits
 from site_interp.edits.tensor_file import read_tensors, write_tensors
+from site_interp.engine.effort import Effort, Lengths
 from site_interp.engine.evaluation import verdicts
 from site_interp.engine.measuring import metric_table
 from site_interp.engine.questions import Questions
@@ -20,9 +21,11 @@ from site_interp.engine.scores import field_gradients
 from site_interp.errors import OptionError
 from site_interp.files import digest
 from site_interp.methods.request import Failed
+from site_interp.runs.estimating import LengthsOf, Load
 from site_interp.runs.keys import evaluation_key, measure_key, questions_key
 from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.store import Jobs, Kind, Store, Work, grouped, one_by_one
+from site_interp.settings.recipe import MAX_NEW_TOKENS
 
 _MEASURE_VERSION = 1
 _ATTRIBUTION = "attribution by "
@@ -113,8 +116,17 @@ def _compute_measures(store: Store, jobs: Jobs) -> None:
             values = metric_table(
                 model, questions, edits, "nll" if probe.of == "loss" else probe.of
             )
-        path = store.folder.path("measures", key)
-        write_tensors(path, "measure", _MEASURE_VERSION, {"values": values}, {"task": task.name})
+        write_measure(store, key, task, values)
+
+
+def write_measure(store: Store, key: str, task: Task, values: Tensor) -> None:
+    path = store.folder.path("measures", key)
+    write_tensors(path, "measure", _MEASURE_VERSION, {"values": values}, {"task": task.name})
+
+
+def is_by_head(probe: Probe) -> bool:
+    """Whether its result is [edit, layer, head]."""
+    return isinstance(probe.of, str) and probe.of.startswith(("gradient", _ATTRIBUTION))
 
 
 def _attributed(model: Any, probe: Probe, questions: Questions, edit: Any) -> Tensor:
@@ -133,8 +145,35 @@ def _attributed(model: Any, probe: Probe, questions: Questions, edit: Any) -> Te
     ).heads
 
 
-_EVALUATIONS = Kind("evaluations", _evaluation_groups, _compute_evaluations)
-_MEASURES = Kind("measures", one_by_one, _compute_measures)
+def _prefix_tokens(lengths: Lengths, questions: Questions) -> tuple[int, float]:
+    """The number of items, and the cost of their prompts."""
+    items = len(getattr(questions.task, questions.split)[: questions.limit])
+    sets = min(items, questions.demo_sets or items) if questions.n_shots else 0
+    return items, sets * lengths.prompt(questions.n_shots) + items * lengths.prompt(0)
+
+
+def _evaluations_load(lengths_of: LengthsOf, jobs: Jobs) -> Load:
+    questions = next(iter(jobs.values())).questions
+    lengths = lengths_of(questions.task, questions.template)
+    items, prefix = _prefix_tokens(lengths, questions)
+    answer = min(lengths.answer, MAX_NEW_TOKENS)
+    read = items * len(jobs) * (1 + answer) / 2  # a wrong answer is soon known to be
+    what = f"{'few' if questions.n_shots else '0'}-shot evaluations"
+    return Load(what, Effort(2 * answer, prefix, read))
+
+
+def _measures_load(lengths_of: LengthsOf, jobs: Jobs) -> Load:
+    ((task, probe, questions),) = jobs.values()
+    lengths = lengths_of(task, questions.template)
+    items, prefix = _prefix_tokens(lengths, questions)
+    read = items * len(probe.injections)
+    if probe.of == f"{_ATTRIBUTION}patch":  # each run starts at its head's block
+        read *= lengths.sizes.layers * lengths.sizes.heads // 2
+    return Load("measurements of heads and edits", Effort(prefix=prefix, read=read))
+
+
+_EVALUATIONS = Kind("evaluations", _evaluation_groups, _compute_evaluations, _evaluations_load)
+_MEASURES = Kind("measures", one_by_one, _compute_measures, _measures_load)
 
 
 def _row(store: Store, trial: Trial, key: str | None) -> dict[str, Any]:

@@ -7,15 +7,24 @@ that has the model: that one calls `results_of`, and this one `receive`.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from site_interp.data.task import Task
 from site_interp.engine.jobs import running
-from site_interp.errors import ContextError, NonFiniteError, SiteError, TaskError
+from site_interp.errors import (
+    ContextError,
+    ModelError,
+    NonFiniteError,
+    OptionError,
+    SiteError,
+    TaskError,
+)
 from site_interp.files import digest, write_atomically
 from site_interp.methods.fitting import even_parts
 from site_interp.methods.request import Failed
-from site_interp.progress import progress_bar
+from site_interp.progress import part_of_overall, progress_bar
+from site_interp.runs.estimating import Estimator, LengthsOf, Load
 from site_interp.runs.folder import Folder
 from site_interp.runs.model_source import ModelSource
 
@@ -36,6 +45,8 @@ class Kind(NamedTuple):
     """The keys that are best computed together."""
     compute: Callable[["Store", Jobs], None]
     """Stores a group's results."""
+    load: Callable[[LengthsOf, Jobs], Load]
+    """What a group is, and how much work."""
 
 
 class Work(NamedTuple):
@@ -53,6 +64,17 @@ class Store:
     token_budget: int
     progress: bool
     failures: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        return Estimator(self.source)
+
+    def seconds_of(self, group: Work) -> float:
+        """An estimate. A model that cannot be read here, as on a cluster's driver, has none."""
+        try:
+            return self.estimator.seconds(group.kind.load(self.estimator.lengths, group.jobs))
+        except (ModelError, OptionError):
+            return 0
 
     def key(self, *parts: object) -> str:
         return digest(_REVISION, self.source.key, *parts)[:32]
@@ -84,12 +106,17 @@ class Store:
         if not (left := self.missing(work)).jobs:
             return
         units = {k: self.key(job.task.name, job.task.fingerprint) for k, job in left.jobs.items()}
+
+        def compute(keys: list[str]) -> None:
+            with part_of_overall(lambda: self.seconds_of(work.only(keys))):
+                self._compute(work.only(keys))
+
         with progress_bar(work.kind.name.capitalize(), len(units), show=self.progress) as bar:
             self.folder.complete(
                 work.kind.name,
                 units,
                 lambda keys: work.kind.groups(work.only(keys).jobs),
-                lambda keys: self._compute(work.only(keys)),
+                compute,
                 bar.update,
             )
 

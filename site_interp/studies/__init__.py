@@ -25,6 +25,7 @@ from site_interp.studies.heads.pairs import (
 from site_interp.studies.heads.scores import head_scores
 from site_interp.studies.heads.sparse import ShortList, short_lists, sparse_heads, sparse_path
 from site_interp.studies.heads.stability import null_alphas, seed_overlap, stability
+from site_interp.studies.reported import beside_paper
 from site_interp.studies.runtime import runtime
 from site_interp.studies.sweeping import sweep
 from site_interp.studies.transfer import cross_task
@@ -39,6 +40,7 @@ __all__ = [
     "ablations",
     "across_models",
     "alpha_distribution",
+    "beside_paper",
     "compare_tasks",
     "content_controls",
     "cross_task",

@@ -10,11 +10,12 @@ import pandas as pd
 from site_interp.data.task import Task, by_name
 from site_interp.data.templates import PAPER_TEMPLATES, Template, TemplateLike, to_template
 from site_interp.edits.code_digest import user_modules
-from site_interp.errors import OptionError
+from site_interp.errors import ModelError, OptionError
 from site_interp.files import PathLike
 from site_interp.methods.builtin import beside_site
 from site_interp.methods.request import Fit
-from site_interp.progress import progress_bar
+from site_interp.progress import overall
+from site_interp.runs.planning import Plan, announce
 from site_interp.runs.requests import Trial
 from site_interp.runs.run import Run
 from site_interp.runs.sweeps.cluster import connected, sending_by_value
@@ -36,6 +37,7 @@ def sweep(
     shard: tuple[int, int] | None = None,
     ray: str | None = None,
     workers: Workers | None = None,
+    dry_run: bool = False,
     **options: Any,
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """`main_results` for each model, `template` and `seed`, and what failed.
@@ -44,7 +46,8 @@ def sweep(
 
     `shard=(i, n)` does the i-th of n parts alone. `ray` is a cluster's address, `auto` or `local`,
     and `workers` says what its actors ask for. Other options are those of `Run`. What the folder
-    holds is not computed again, and a model that fails does not stop the others.
+    holds is not computed again, and a model that fails does not stop the others. It first prints
+    its plan and an estimate of the time; with `dry_run`, that is all, and the results are empty.
     """
     if isinstance(models, str) or isinstance(templates, str) or {"seed", "template"} & set(options):
         raise OptionError("A sweep takes lists of models, templates and seeds.")
@@ -59,9 +62,24 @@ def sweep(
     def trials(run: Run, task: Task) -> list[Trial]:
         return main_trials(run, [task], methods)
 
+    plan = Plan()
+    shown = dry_run or options.get("progress", True)
+    for name, run in opened.items() if shown else ():
+        try:
+            with plan.rehearsing(run) as rehearsal:
+                for some in units([cell for cell in cells if cell.model == name], 1):
+                    for step in Unit(some, compared, trials).steps:
+                        step.take(rehearsal)
+        except (ModelError, OptionError) as error:  # a worker may have what this machine lacks
+            plan.uncounted.append(f"{name}. {error}")
+    announce(plan, dry_run)
+    if dry_run:
+        return pd.DataFrame(), {}
+
     if ray is None:
         work = [Unit(some, compared, trials) for some in units(cells, 1)]
-        failures = complete_here(opened, work)
+        with overall(plan.seconds):
+            failures = complete_here(opened, work)
     else:
         asked = workers or Workers()
         if asked.gpus_per_worker == 0 and not (options.get("device") or options.get("device_map")):
@@ -74,10 +92,8 @@ def sweep(
         ]
         with connected(ray, asked, options.get("device")) as cluster, sending_by_value(modules):
             work = [Unit(some, compared, trials) for some in units(cells, cluster.count)]
-            total = sum(len(unit.steps) for unit in work)
-            shown = options.get("progress", True)
-            with progress_bar("Sweep", total, "step", show=shown) as bar:
-                dispatcher = Dispatcher(cluster, opened, options, bar.update)
+            dispatcher = Dispatcher(cluster, opened, options)
+            with overall(plan.seconds):
                 dispatcher.complete(work)
         failures = dispatcher.failures
     failures |= {_label(cell): why for unit in work for cell, why in unit.lost.items()}

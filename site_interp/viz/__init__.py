@@ -19,6 +19,7 @@ from site_interp.viz.heads.pairs import compare_tasks, task_similarity
 from site_interp.viz.heads.sparse import sparse_heads
 from site_interp.viz.heads.stability import stability
 from site_interp.viz.report import write_report
+from site_interp.viz.reported import beside_paper
 from site_interp.viz.runtime import runtime
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.sweep import sweep
@@ -32,6 +33,7 @@ __all__ = [
     "ablations",
     "alpha_distribution",
     "attribution",
+    "beside_paper",
     "compare_tasks",
     "content_controls",
     "cross_task",

@@ -280,8 +280,10 @@ def test_a_sweep_on_two_nodes_outlives_a_worker_and_its_driver(cluster, whole, m
 def test_a_local_ray_does_a_shard_and_reports_a_model_that_fails(whole, models, tmp_path):
     args = command([str(tmp_path / "absent"), *models], tmp_path, "--ray=local", "--shard=0/2")
     args = [sys.executable, "-m", "site_interp", *args, "--workers=2"]
-    environment = os.environ | {"RAY_worker_niceness": "0"}
-    ended = subprocess.run(args, env=environment, capture_output=True, text=True, timeout=300)
+    with tempfile.TemporaryDirectory() as scratch:  # short enough for Ray's sockets
+        environment = os.environ | {"RAY_worker_niceness": "0", "TMPDIR": scratch}
+        ended = subprocess.run(args, env=environment, capture_output=True, text=True, timeout=300)
+        assert not list(Path(scratch).glob("site-interp-*"))  # of workers that were killed
     assert ended.returncode == 3 and "absent: Cannot load the model" in ended.stderr
     assert len(list(tmp_path.glob("run/fits/*"))) == 4
     assert main(command(models, tmp_path)) == 0
@@ -292,10 +294,15 @@ class Died(Exception):
     pass
 
 
+class Raised(Died):
+    def __init__(self, cause):
+        self.cause = cause
+
+
 class InlineRay:
     """As much of Ray as the dispatcher uses, in this process. `fault` may spoil any reply."""
 
-    exceptions = SimpleNamespace(RayError=Died, RayTaskError=KeyError)
+    exceptions = SimpleNamespace(RayError=Died, RayTaskError=Raised)
 
     def __init__(self, fault):
         self.fault, self.asked = fault, []
@@ -305,10 +312,14 @@ class InlineRay:
             self.asked.append(options)
             actor = kind(model, options | {"device_map": None})
             calls = {name: getattr(actor, name) for name in ("version", "load", "compute")}
+            calls["settle_in"] = self.settle_in
             remote = {n: SimpleNamespace(remote=partial(partial, f)) for n, f in calls.items()}
             return SimpleNamespace(**remote)
 
         return SimpleNamespace(options=lambda **_: SimpleNamespace(remote=start))
+
+    def settle_in(self):
+        return None
 
     def get(self, call):
         return self.fault(call(), call)
@@ -326,9 +337,17 @@ def dying(reply, call):
     return reply
 
 
+def failing_gpu(reply, call):
+    if call.args and call.args[0].kind.name == "fits":
+        raise Raised(RuntimeError("CUDA error: an illegal memory access\nMore advice"))
+    return reply
+
+
 def another_copy(reply, call):
     return (
-        reply._replace(value=(("other", "other"), None)) if call.func.__name__ == "load" else reply
+        reply._replace(value=(("other", "other"), None, "float32"))
+        if call.func.__name__ == "load"
+        else reply
     )
 
 
@@ -337,6 +356,7 @@ def another_copy(reply, call):
     [
         (lambda reply, call: reply, 1, ""),
         (dying, 3, "3 workers in a row died"),
+        (failing_gpu, 3, "3 workers in a row failed at one step. CUDA error"),
         (another_copy, 1, "differs from another's"),
         (
             lambda reply, call: "0.0" if call.func.__name__ == "version" else reply,
@@ -350,7 +370,7 @@ def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, 
     ray, options = InlineRay(fault), OPTIONS | {"device": None}
     runs = {models[0]: si.Run(tmp_path, models[0], **options)}
     si.Run(tmp_path, models[0], **OPTIONS).score([si.studies.Trial(task)])  # so the model is known
-    dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options, lambda count: None)
+    dispatcher = Dispatcher(Cluster(ray, 1, 1, 2), runs, options)
     cells = grid(models[:1], [task], [si.Template()], [0, 1])
     dispatcher.complete(
         [
@@ -361,3 +381,16 @@ def test_one_actor_serves_a_model_unless_it_fails(fault, actors, cause, models, 
     assert [own["device_map"] for own in ray.asked] == ["auto"] * actors  # for its two GPUs
     assert cause in dispatcher.failures[models[0]] if cause else not dispatcher.failures
     assert len(list(tmp_path.glob("fits/*"))) == (0 if cause else 2)
+
+
+def test_a_gpu_error_in_this_process_fails_its_model_alone(models, task, tmp_path, monkeypatch):
+    fit = fitting.run_fits
+
+    def failing(model, fits):
+        if model.cfg.model_name == models[0]:
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        return fit(model, fits)
+
+    monkeypatch.setattr(fitting, "run_fits", failing)
+    scores, failures = si.studies.sweep(tmp_path, models, [task], **OPTIONS)
+    assert (list(failures), set(scores["model"])) == (models[:1], {models[1]})

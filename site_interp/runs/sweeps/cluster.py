@@ -3,11 +3,12 @@
 import logging
 import os
 import secrets
+import shutil
 import site
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -25,6 +26,17 @@ class Cluster:
     cpus: int
     gpus: float
     environment: dict[str, str] = field(default_factory=dict)
+
+    def remove(self, node: str, folder: str) -> None:
+        """A folder on one of its nodes, unless that node is gone."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = self.ray.remote(num_cpus=0, scheduling_strategy=there)(
+            lambda: shutil.rmtree(folder, ignore_errors=True)
+        )
+        with suppress(self.ray.exceptions.RayError):
+            self.ray.get(task.remote(), timeout=60)
 
 
 @contextmanager

@@ -6,12 +6,13 @@ an actor with another. Each slot is a generator that yields the call which it wa
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
 import site_interp
-from site_interp.errors import ClusterError, ModelError, OutOfMemoryError, SiteError
+from site_interp.errors import ClusterError, ModelError, OutOfMemoryError, SiteError, device_failed
+from site_interp.progress import part_of_overall
 from site_interp.runs.run import Run
 from site_interp.runs.store import Work
 from site_interp.runs.sweeps.cluster import Cluster
@@ -23,16 +24,10 @@ Slot = Generator[Any, Any, None]
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        cluster: Cluster,
-        runs: dict[str, Run],
-        options: dict[str, Any],
-        advance: Callable[[int], object],
-    ) -> None:
+    def __init__(self, cluster: Cluster, runs: dict[str, Run], options: dict[str, Any]) -> None:
         self._cluster = cluster
         self._runs = runs
-        self._advance = advance
+        self._homes: dict[int, tuple[str, str]] = {}
         spread = cluster.gpus > 1 and not (options.get("device") or options.get("device_map"))
         self._options = options | ({"device_map": "auto"} if spread else {})
         self._queue: list[Unit] = []
@@ -83,7 +78,6 @@ class Dispatcher:
                     work = unit.steps[0].pending(run) if known else None
                     if known and work is None:
                         del unit.steps[0]
-                        self._advance(1)
                         continue
                     try:
                         if actor is None or work is None:
@@ -92,22 +86,29 @@ class Dispatcher:
                         else:
                             yield from self._compute(actor, unit, work, run)
                             deaths = 0
-                    except ray.exceptions.RayTaskError:
-                        raise
                     except ray.exceptions.RayError as error:
-                        ray.kill(actor)
+                        raised = isinstance(error, ray.exceptions.RayTaskError)
+                        if raised and not device_failed(error.cause):
+                            raise
+                        self._kill(actor)
                         actor = None
                         deaths = deaths + 1
                         _report_death(model, error, deaths)
         finally:
             if actor is not None:
-                ray.kill(actor)
+                self._kill(actor)
+
+    def _kill(self, actor: Any) -> None:
+        self._cluster.ray.kill(actor)
+        if home := self._homes.pop(id(actor), None):
+            self._cluster.remove(*home)
 
     def _start(self, model: str) -> Any:
         cluster = self._cluster
         asks: dict[str, Any] = {"num_cpus": cluster.cpus, "num_gpus": cluster.gpus}
         asks |= {"runtime_env": {"env_vars": cluster.environment}} if cluster.environment else {}
-        return cluster.ray.remote(Worker).options(**asks).remote(model, self._options)
+        options = self._options | {"dtype": self._runs[model].store.source.dtype}
+        return cluster.ray.remote(Worker).options(**asks).remote(model, options)
 
     def _greet(self, actor: Any, run: Run) -> Slot:
         yield (call := actor.version.remote())
@@ -115,6 +116,8 @@ class Dispatcher:
             raise ClusterError(
                 f"A worker has site-interp {theirs}, and the driver {site_interp.__version__}."
             )
+        yield (call := actor.settle_in.remote())
+        self._homes[id(actor)] = self._cluster.ray.get(call)
         yield (call := actor.load.remote())
         if not run.store.source.admits(*self._value(call)):
             raise ModelError(
@@ -126,7 +129,8 @@ class Dispatcher:
     def _compute(self, actor: Any, unit: Unit, work: Work, run: Run) -> Slot:
         yield (call := actor.compute.remote(work))
         try:
-            run.store.receive(self._value(call))
+            with part_of_overall(lambda: run.store.seconds_of(work)):
+                run.store.receive(self._value(call))
         except OutOfMemoryError as error:
             unit.ran_out_of_memory(error)
             return
@@ -143,6 +147,13 @@ class Dispatcher:
 
 
 def _report_death(model: str, error: Exception, deaths: int) -> None:
+    fault = getattr(error, "cause", None)
+    if device_failed(fault):
+        cause = str(fault).splitlines()[0]
+        if deaths >= _LIVES:
+            raise ClusterError(f"{deaths} workers in a row failed at one step. {cause}")
+        warnings.warn(f"A worker for {model} failed, and another takes over. {cause}", stacklevel=2)
+        return
     if deaths >= _LIVES:
         cause = " ".join(str(error).strip().splitlines()[-2:])
         raise ClusterError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from site_interp.data.task import Task
-from site_interp.errors import ModelError, OutOfMemoryError
+from site_interp.errors import ModelError, OutOfMemoryError, device_failed
 from site_interp.methods.method import Method
 from site_interp.methods.request import Fit
 from site_interp.runs.requests import Trial
@@ -82,6 +82,10 @@ def complete_here(runs: Mapping[str, Run], units: list[Unit]) -> dict[str, str]:
                         unit.ran_out_of_memory(error)
         except (ModelError, OutOfMemoryError) as error:
             failures[model] = str(error)
+        except RuntimeError as error:
+            if not device_failed(error):
+                raise
+            failures[model] = str(error).splitlines()[0]
         source.unload()
         gc.collect()  # a bridge is full of reference cycles
     return failures

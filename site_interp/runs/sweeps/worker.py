@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import site_interp
@@ -23,11 +24,22 @@ class Worker:
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="site-interp-")
+        self._results = Path(self._scratch.name, "results")
         quiet: dict[str, Any] = options | {"progress": False}
-        self._store = Run(self._scratch.name, model, **quiet).store
+        self._store = Run(self._results, model, **quiet).store
 
     def version(self) -> str:
         return site_interp.__version__
+
+    def settle_in(self) -> tuple[str, str]:
+        """Keep all temporary files, such as offloaded weights, in one folder. Returns its place.
+
+        A worker is killed and not stopped, so the driver has that folder removed.
+        """
+        import ray
+
+        tempfile.tempdir = self._scratch.name
+        return ray.get_runtime_context().get_node_id(), self._scratch.name
 
     def load(self) -> Reply:
         """Replies with the model's fingerprint."""
@@ -44,6 +56,6 @@ class Worker:
                 value = job()
             except SiteError as fault:
                 error = fault
-        shutil.rmtree(self._scratch.name, ignore_errors=True)  # a worker is killed, not stopped
+        shutil.rmtree(self._results, ignore_errors=True)
         said = [found.message for found in caught if isinstance(found.message, UserWarning)]
         return Reply(value, list(said), error)

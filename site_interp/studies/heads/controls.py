@@ -1,7 +1,7 @@
 """Does it matter what is injected, or only that the heads' own output is gone?"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 import torch
@@ -9,6 +9,7 @@ import torch
 from site_interp.data.heads import head_name
 from site_interp.data.task import Task
 from site_interp.edits.injection import Embedding, Injection
+from site_interp.errors import require_known
 from site_interp.methods.request import Failed, Fit
 from site_interp.runs.requests import Probe, Trial
 from site_interp.runs.run import Run
@@ -25,26 +26,41 @@ _CONTROLS = ("own", "zero", "zero-shot mean", "other task", "shuffled labels")
 _CHANGES = ("released", "zeroed", "neutral")
 
 
-def content_controls(run: Run, tasks: Sequence[Task], *, steps: int | None = None) -> pd.DataFrame:
+def content_controls(
+    run: Run,
+    tasks: Sequence[Task],
+    *,
+    steps: int | None = None,
+    controls: Sequence[str] = _CONTROLS[1:],
+) -> pd.DataFrame:
     """α refitted, with the run's recipe, on embeddings that lack the task's content.
 
     In the form of `main_results`, with `gain` over the task's `own` embedding. The other task is
     the next in the list, and is named in `other_task`. With `steps`, every fit takes that many,
-    the own one too. No fit has an offset or a tail, which would put the content back.
+    the own one too. No fit has an offset or a tail, which would put the content back. `controls`
+    can leave out some of the embeddings.
     """
+    require_known(controls, _CONTROLS[1:], "content_controls")
+    names = [name for name in _CONTROLS if name in ("own", *controls)]
     dense = run.injections(tasks)
     usable = [task for task in tasks if isinstance(dense[task.name], Injection)]
     others = other_embeddings(run, tasks)
     recipe = run.recipe.gates_alone().with_options({} if steps is None else {"steps": steps})
     zero_shot = dataclasses.replace(run.recipe, n_shots=0)
-    plain = run.embeddings([Fit(task, recipe=zero_shot) for task in usable])
-    shuffled = run.embeddings([Fit(shuffled_labels(task, run.seed)) for task in usable])
-    asked = []
-    for task, *found in zip(usable, plain, shuffled, strict=True):
-        other = next(iter(others[task.name].values()))
-        embeddings: list[Embedding | Failed | None]
-        embeddings = [None, torch.zeros_like(other), found[0], other, found[1]]
-        asked += [Fit(task, recipe=recipe, embedding=embedding) for embedding in embeddings]
+    embeddings: dict[str, Callable[[], Sequence[Embedding | Failed | None]]] = {
+        "own": lambda: [None] * len(usable),
+        "zero": lambda: [torch.zeros_like(dense[task.name].embedding) for task in usable],
+        "zero-shot mean": lambda: run.embeddings([Fit(t, recipe=zero_shot) for t in usable]),
+        "other task": lambda: [next(iter(others[task.name].values())) for task in usable],
+        "shuffled labels": lambda: run.embeddings(
+            [Fit(shuffled_labels(t, run.seed)) for t in usable]
+        ),
+    }
+    asked = [
+        Fit(task, recipe=recipe, embedding=embedding)
+        for task, *found in zip(usable, *(embeddings[name]() for name in names), strict=True)
+        for embedding in found
+    ]
     refitted = iter(run.fits(asked))
     trials = []
     for task in tasks:
@@ -56,7 +72,7 @@ def content_controls(run: Run, tasks: Sequence[Task], *, steps: int | None = Non
                 dense_fit if isinstance(dense_fit, Failed) else next(refitted),
                 labels={"method": name},
             )
-            for name in _CONTROLS
+            for name in names
         ]
     frame = compare(run.score(trials), "own")
     donors = {name: next(iter(rest)) for name, rest in others.items()}

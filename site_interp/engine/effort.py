@@ -1,0 +1,87 @@
+"""How much work a job is, and how long that takes on a device. No weights are needed."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from site_interp.data.task import Task
+from site_interp.models.products import fast_products
+from site_interp.models.sizes import Sizes
+from site_interp.models.tokens import Prompter
+
+_SAMPLE = 20
+_BLOCK_SECONDS = 0.0008  # a block's module calls and small operations, in one pass
+_EFFICIENCY = 0.6  # the share of a large pass that its products take
+_ATTENTION_COST = 4  # of a multiplication in attention, where one with a weight costs 1
+
+
+class Effort(NamedTuple):
+    passes: float = 0
+    """Those that must follow each other. A backward pass counts too."""
+    prefix: float = 0
+    """Tokens whose keys and values alone are wanted."""
+    read: float = 0
+    """Tokens whose logits are wanted, and twice those with gradients."""
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A task's mean lengths in tokens, and the sizes of the model."""
+
+    sizes: Sizes
+    query: float
+    answer: float
+    """With the end of its line."""
+
+    @classmethod
+    def of(cls, task: Task, prompter: Prompter, sizes: Sizes) -> "Lengths":
+        some = [*task.train[:_SAMPLE], *task.test[:_SAMPLE]]
+        queries = [len(prompter.tokens(prompter.text(x))) for x, _ in some]
+        answers = [len(prompter.tokens(y)) + 1 for _, y in some]
+        return cls(sizes, statistics.fmean(queries or [1]), statistics.fmean(answers or [1]))
+
+    def prompt(self, n_shots: int) -> float:
+        """The cost of a prompt in tokens. In a long one, each token's attention counts too."""
+        length = self.query + n_shots * (self.query + self.answer)
+        attention = _ATTENTION_COST * self.sizes.layers * self.sizes.d_heads * length
+        return length * (1 + attention / self.sizes.block_weights)
+
+    def training(self, steps: int, batch_size: int, validated: int, loss: str) -> Effort:
+        """Of fitting an edit of the last prompt token. `validated` is items × checkpoints."""
+        targets = 1 if loss == "first_token" else self.answer
+        examples = steps * batch_size
+        return Effort(2 * steps, examples * self.prompt(0), (2 * examples + validated) * targets)
+
+
+def seconds_of(effort: Effort, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> float:
+    one_row, each_row = _seconds_a_weight(device, dtype)
+    everything = sizes.block_weights + sizes.unembedding_weights
+    one_pass = sizes.layers * _BLOCK_SECONDS + everything * one_row
+    products = effort.prefix * sizes.block_weights + effort.read * everything
+    return (1 + effort.passes) * one_pass + products * each_row / _EFFICIENCY
+
+
+@functools.cache
+def _seconds_a_weight(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """In a product with one row, and for each row of a large product."""
+    width, rows = (4096, 128) if device.type == "cpu" else (8192, 2048)
+    layer = torch.nn.Linear(width, width, bias=False, device="meta")
+    weight = torch.full((width, width), 0.01, device=device, dtype=dtype)
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    with fast_products(layer):
+        one, many = (_least_time(lambda n=n: layer(weight[:n])[0, 0].item()) for n in (1, rows))  # type: ignore[misc]
+    return one / width**2, many / rows / width**2
+
+
+def _least_time(job: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+    return min(times)
