@@ -1,7 +1,7 @@
 """Exact match against fitting time, for both recipes and what one might use instead.
 
-Each task is fitted alone and timed, so run it on an idle machine. LoRA needs peft. Finished
-measurements are kept in the run folder's `alternatives/`; delete that to time them again.
+A task that is timed is fitted alone, so run it on an idle machine. LoRA needs peft. Finished
+timings are kept in the run folder's `alternatives/`; delete that to time them again.
 """
 
 import gc
@@ -22,11 +22,14 @@ import transformers
 
 import site_interp as si
 from site_interp.cli import StudyOptions, run_script
+from site_interp.studies import Fit, Trial
 
 sys.path.insert(0, str(Path(__file__).parent))
 from lora import fit_lora
 
 FORMAT = 1
+SCORES = ["accuracy", "exact_accuracy", "n"]
+PAPER = si.Recipe.named("paper")
 TUNED = si.Recipe.named("tuned")
 Measured = dict[str, float]
 
@@ -38,6 +41,8 @@ class Options(StudyOptions):
     """LoRA's learning rates, of which the one with the lowest mean validation loss is used."""
     lora_tasks: int = 2
     """The first so many tasks choose it."""
+    timed: int | None = None
+    """Time only the first so many tasks, and take the others' scores from the run folder."""
 
 
 class Bench:
@@ -104,8 +109,9 @@ class Bench:
             problem = si.engine.Problem.of(
                 self.run.model, [task], self.run.template, seed=seed, **drawing
             )
-            base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=self.options.dtype)
-            base.to(self.run.model.original_model.device)
+            own = self.run.model.original_model
+            base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=own.dtype)
+            base.to(own.device)
             seconds, (adapted, loss) = timed(partial(fit_lora, base, problem, TUNED, lr, seed))
             with tempfile.TemporaryDirectory() as adapter, tempfile.TemporaryDirectory() as merged:
                 adapted.save_pretrained(adapter)
@@ -128,40 +134,55 @@ def timed(job: Callable[[], Any]) -> tuple[float, Any]:
 def main(options: Options) -> int:
     tasks = options.load_tasks()
     bench = Bench(options)
+    run = bench.run
+    clocked = tasks[: options.timed]
+    others = tasks[len(clocked) :]
     usual = vars(si.Baselines())
     changed = {k: v for k, v in vars(options.baselines).items() if v != usual[k]}
 
-    def baseline(method: str) -> Callable[[si.Task], Measured]:
+    def rest(trials: list[Trial]) -> list[Measured]:
+        return run.score(trials)[SCORES].to_dict("records") if trials else []
+
+    def prompting(n_shots: int) -> list[Measured]:
+        found = [bench.prompting(task, n_shots) for task in clocked]
+        return found + rest([Trial(task, n_shots=n_shots) for task in others])
+
+    def fitted(method: str, recipe: si.Recipe = PAPER) -> list[Measured]:
         own = {k: v for k, v in changed.items() if k.startswith(method)}
-        return partial(bench.edit, method=method, **own)
+        found = [bench.edit(task, method=method, recipe=recipe, **own) for task in clocked]
+        edits = run.fits([Fit(task, method=method, recipe=recipe) for task in others])
+        return found + rest(list(map(Trial, others, edits)))
 
     def lora_loss(lr: float) -> float:
         return sum(bench.lora(task, lr)["validation_loss"] for task in tasks[: options.lora_tasks])
 
     lr = min(options.lora_lrs, key=lora_loss)
-    methods: dict[str, Callable[[si.Task], Measured]] = {
-        "0-shot": partial(bench.prompting, n_shots=0),
-        "10-shot": partial(bench.prompting, n_shots=10),
-        "Task vector": baseline("task_vector"),
-        "FV": baseline("fv"),
-        "MTV": baseline("mtv"),
-        "I2CL": partial(bench.edit, method="i2cl", loss="line", n_valid=TUNED.n_valid),
-        "LoRA": partial(bench.lora, lr=lr),
-        "SITE, paper": partial(bench.edit, recipe=si.Recipe.named("paper")),
-        "SITE, tuned": partial(bench.edit, recipe=TUNED),
+    adapted = [bench.lora(task, lr) for task in tasks]
+    adapted[len(clocked) :] = [{k: found[k] for k in SCORES} for found in adapted[len(clocked) :]]
+    methods = {
+        "0-shot": prompting(0),
+        "10-shot": prompting(10),
+        "Task vector": fitted("task_vector"),
+        "FV": fitted("fv"),
+        "MTV": fitted("mtv"),
+        "I2CL": fitted("i2cl", si.Recipe(loss="line", n_valid=TUNED.n_valid)),
+        "LoRA": adapted,
+        "SITE, paper": fitted("site"),
+        "SITE, tuned": fitted("site", TUNED),
     }
     rows = pd.DataFrame(
-        {"method": method, "task": task.name} | measure(task)
-        for method, measure in methods.items()
-        for task in tasks
-    ).drop(columns="validation_loss")
+        {"method": method, "task": task.name} | found
+        for method, measured in methods.items()
+        for task, found in zip(tasks, measured, strict=True)
+    ).drop(columns="validation_loss", errors="ignore")
     notes = [f"LoRA's rate is {lr:g}", *(f"{name}={value}" for name, value in changed.items())]
     notes += [f"demonstrations: {options.demo_sets} shared sets"] * bool(options.demo_sets)
+    notes += [f"times and sizes are of the first {len(clocked)} tasks"] * bool(others)
     caption = (
-        f"Means over {len(tasks)} tasks on {options.model}, each fitted alone, with "
+        f"Means over {len(tasks)} tasks on {options.model}, with "
         f"{rows['n'].sum() // len(methods):,} test items in all. {'; '.join(notes)}."
     )
-    return options.publish([section(rows, caption)], {})
+    return options.publish([section(rows, caption)], run.failures)
 
 
 def section(rows: pd.DataFrame, caption: str) -> si.viz.Section:

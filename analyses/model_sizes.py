@@ -55,7 +55,7 @@ def main(options: Options) -> int:
     tasks = options.load_tasks()
     frames = []
     controls = None
-    failures = {}
+    failures: dict[str, str] = {}
     for model in options.models:
         for name in ("tuned", "paper"):
             recipe = si.Recipe.named(name)

@@ -24,6 +24,7 @@ from site_interp.edits.batch import NamedHook
 from site_interp.edits.placed import Placed
 from site_interp.edits.points import hook_name
 from site_interp.engine.optimize import Params, optimize_hooks
+from site_interp.errors import TaskError
 from site_interp.methods.budget import gates_summing_to
 
 _PAIRS_A_STEP = 8
@@ -48,6 +49,8 @@ def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Tabl
     so the error is that of such a sum.
     """
     layers, components = experiment.shape
+    if _nothing_differs(experiment):
+        raise TaskError("What replaces each component is what it had, so there is nothing to fit.")
 
     def drawn() -> Generator[tuple[Batch, list[int], float], None, None]:
         """A batch serves as many steps as it has pairs for, and serves on if it holds them all."""
@@ -114,3 +117,11 @@ def by_gates(experiment: Experiment, steps: int, seed: int) -> tuple[Table, Tabl
     spread = (moves - moves.mean(0)).square().sum(0) * len(moves) / (len(moves) - 1)
     errors = spread.sqrt() if len(experiment.cases) > 1 else spread * math.nan
     return path[-1] - path[-1].min(), errors
+
+
+def _nothing_differs(experiment: Experiment) -> bool:
+    if experiment.ablation == "mean":
+        return len({case.clean for case in experiment.cases}) == 1
+    one_model = experiment.edits["clean"] is experiment.edits["corrupt"]
+    same = all(case.clean == case.corrupt for case in experiment.cases)
+    return experiment.ablation == "resample" and one_model and same

@@ -50,7 +50,7 @@ def nearest_model(name: str) -> str:
 def means(model: str = MAIN_MODEL) -> dict[tuple[str, str], float]:
     """By method and kind of task. Those of `all` tasks are worked out from the two kinds'."""
     methods = dict(zip(("0-shot", "10-shot", "SITE"), _MEANS[model], strict=True))
-    found = {}
+    found: dict[tuple[str, str], float] = {}
     for method, values in (methods | (_MORE if model == MAIN_MODEL else {})).items():
         by_kind = dict(zip(TASKS, values, strict=True))
         by_kind["all"] = sum(TASKS[k] * by_kind[k] for k in TASKS) / sum(TASKS.values())

@@ -8,7 +8,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.edits.architecture import input_device
 from site_interp.engine.layout import Limits
-from site_interp.models.borrowing import model_dtype
+from site_interp.models.borrowing import model_dtype, require_bridge
 from site_interp.models.sizes import Sizes, free_bytes
 
 _STEP = 1024  # budgets are multiples of it, so that a few free bytes more change no rounding
@@ -55,6 +55,7 @@ def budget_within(sizes: Sizes, free: int, on_cpu: bool) -> int:
 
 def default_budget(model: TransformerBridge) -> int:
     """By the device with the least room. It is chosen once, so that a model's jobs round alike."""
+    require_bridge(model)
     dtype = model_dtype(model)
     device = input_device(model)
     chosen = vars(model).setdefault(_CHOSEN, {})

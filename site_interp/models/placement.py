@@ -49,10 +49,10 @@ def placement(
         if options["device_map"] not in _STRATEGIES:
             raise OptionError("max_memory needs device_map auto, balanced or sequential.")
         options["max_memory"] = {_place(place): _size(size) for place, size in max_memory.items()}
-    elif options["device_map"] in _STRATEGIES and not torch.cuda.device_count():
+    elif options["device_map"] in _STRATEGIES and torch.mps.device_count():
         options["max_memory"] = {"cpu": psutil.virtual_memory().available}  # or MPS would be taken
     if dtype == "auto":
-        stored = getattr(config, "dtype", None)
+        stored: Any = getattr(config, "dtype", None)
         on_gpu = main_device(options).type != "cpu"
         dtype = stored if on_gpu and stored in _DTYPES.values() else torch.float32
     options["dtype"] = to_dtype(dtype)
@@ -64,7 +64,8 @@ def placement(
 def main_device(options: Mapping[str, Any]) -> torch.device:
     """The first GPU that these options put weights on, or else the CPU."""
     chosen = options["device_map"]
-    places = options.get("max_memory", [0]) if chosen in _STRATEGIES else chosen.values()
+    gpus = range(torch.cuda.device_count())
+    places = options.get("max_memory", gpus) if chosen in _STRATEGIES else chosen.values()
     devices = (_device(place) for place in places if place != "disk")
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 

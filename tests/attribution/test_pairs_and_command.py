@@ -182,6 +182,8 @@ def test_scores_that_mean_nothing_are_named_at_the_callers_line(model):
     with pytest.warns(si.TaskWarning, match="under zero ablation"):
         si.attribute(model, pair, method="integrated", ablation="zero")
     assert si.attribute(model, pair, ablation="zero").patched.all()
+    with pytest.raises(si.TaskError, match="nothing to fit"):
+        si.attribute(model, pair, method="gates", ablation="mean")
     ranks = si.attribute(model, pair, method="gates", steps=2)
     assert "Blue" not in si.explorer.AttributionExplorer(model, pair, ranks).children[0].value
     assert "blue" not in si.viz.attribution(ranks.to_frame()).text

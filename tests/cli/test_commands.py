@@ -42,7 +42,8 @@ def test_import_and_help_do_not_import_torch():
     assert "country-capital" in output.stdout and "--demo-sets" in output.stdout
 
 
-def test_fit_evaluate_and_generate(quick, model_folder, task, capsys):
+def test_fit_evaluate_and_generate(quick, model_folder, task, capsys, monkeypatch):
+    monkeypatch.setattr("site_interp.progress._is_watched", lambda: True)
     assert main(["fit", "demo-plural", "demo-past", "--template", r"{x} = {y}\n", *quick]) == 0
     assert "Fitting" in capsys.readouterr().err
     model, saved = si.load_model(model_folder), si.Injection.load("demo-plural.safetensors")

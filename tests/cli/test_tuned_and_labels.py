@@ -124,6 +124,7 @@ def test_the_recipes_scripts_write_their_tables(model, name, monkeypatch):
     options = [model, "--tasks", "mine.csv", "--limit=3", "--formats", "html"]
     if name == "alternatives":
         options += ["--fv-prompts=2", "--fv-effect-prompts=1", "--mtv-steps=1", "--lora-lrs=0.01"]
+        options += ["--tasks", "mine.csv", "demo-past", "--timed=1"]
     assert released.script(name, options) == 0
     table = Path(f"results/{name}.md").read_text()
     assert {"alternatives": "LoRA", "alpha_by_recipe": "Complement"}.get(name, "SITE") in table
