@@ -33,6 +33,7 @@ from tests.reference_baselines import probability
 
 QUIET = {"progress": False}
 ITEMS = 100
+JOBS = ("tuned", "tuned-twelve", "paper", "paper-twelve", "answering", "limit")
 RNG = random.Random(0)
 
 
@@ -226,7 +227,7 @@ def models(name, shape, device, dtype):
     return to_bridge(module, tokenizer), Reference(plain, tokenizer)
 
 
-def speed(model, reference, twelve, share):
+def speed(model, reference, twelve, share, jobs):
     module = model.original_model
     task = twelve[0]
     warm = si.fit(model, task, n_prompts=1, steps=2, n_valid=1, **QUIET)
@@ -252,10 +253,25 @@ def speed(model, reference, twelve, share):
         return fitted
 
     each = share / 4 if share < 1 else 1  # twelve samples add up
-    fit("`fit`, tuned", [task], share, "tuned")  # `fit` is `fit_many` of one task
-    fit("`fit_many`, tuned", twelve, each, "tuned")
-    injection = fit("`fit`", [task], share)[task.name]
-    fitted = fit("`fit_many`", twelve, each)
+    if "tuned" in jobs:
+        fit("`fit`, tuned", [task], share, "tuned")  # `fit` is `fit_many` of one task
+    if "tuned-twelve" in jobs:
+        fit("`fit_many`, tuned", twelve, each, "tuned")
+    if "paper" in jobs:
+        fit("`fit`", [task], share)
+    if "paper-twelve" in jobs or "answering" in jobs:
+        fitted = fit("`fit_many`", twelve, each)
+    if "answering" in jobs:
+        answering(model, reference, task, fitted, share)
+    if "limit" in jobs:
+        prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
+        share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
+    for name, seconds in profile.items():
+        print(f"\n{name}:", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items()))
+
+
+def answering(model, reference, task, fitted, share):
+    injection = fitted[task.name]
 
     def generate(items):
         for x, _ in items:
@@ -281,11 +297,7 @@ def speed(model, reference, twelve, share):
     race_edits(model, reference, share)
     overhead("attached to transformers", reference.model, reference, injection, task)
     overhead("attached to a bridge", model, reference, injection, task)
-    prompts = [reference.prompt(x, RNG.sample(task.train, 10)) for x, _ in task.valid[:50]]
-    share_of_peak("embedding", model, partial(si.task_embedding, model, prompts, **QUIET))
     share_of_peak("transfer", model, transfer)
-    for name, seconds in profile.items():
-        print(f"\n{name}:", ", ".join(f"{stage} {spent:.1f} s" for stage, spent in seconds.items()))
 
 
 def main(
@@ -294,15 +306,17 @@ def main(
     device: str | None = None,
     dtype: str = "float32",
     share: float = 0.04,
+    jobs: tuple[Literal[JOBS], ...] = JOBS,
 ):
     """Time the engine against the plain reference.
 
     Args:
         shape: Time random weights of this shape, with the model's tokenizer.
         share: How much of each job the reference does.
+        jobs: The parts to run. The first four are fits.
     """
     print(shape or model, end=" ")
-    speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share)
+    speed(*models(model, shape, device, dtype), si.load_tasks("twelve"), share, jobs)
 
 
 if __name__ == "__main__":
