@@ -6,6 +6,7 @@ once and never patched. A run that replaces nothing below some block starts at t
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from site_interp.edits.protocol import Intervention
 from site_interp.engine.layout import shared_length
 from site_interp.engine.memory import current_budget
 from site_interp.engine.rows import Logits, Reading, Row, advance
-from site_interp.engine.skipping import skipping_blocks
+from site_interp.engine.skipping import last_mlp_only_at, skipping_blocks
 from site_interp.engine.tree import PrefixTree, tree_size
 from site_interp.engine.variants import Variants
 from site_interp.models.borrowing import hooked
@@ -271,7 +272,12 @@ class Batch:
                     if used[layer, columns(point)].any()
                 ]
                 enter = partial(_enter, inputs[start, BLOCK_IN], cells)
-                with skipping_blocks(self.model, start):
+                trimmed = last_mlp_only_at(self.model, torch.from_numpy(cells.reading.cells))
+                # An edit's hooks may lie inside that MLP, and expect every token there.
+                with (
+                    skipping_blocks(self.model, start),
+                    nullcontext() if cells.edit_hooks else trimmed,
+                ):
                     logits = cells.logits(hooks, before=[(hook_name(start, BLOCK_IN), enter)])
                 if rows := cells.reading.rows:
                     cases = [row.item for row in rows]

@@ -19,6 +19,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 Weight = Float[Tensor, "d_out d_in"]
@@ -53,23 +54,24 @@ def suits_onednn(weight: Tensor) -> bool:
 
 @contextmanager
 def fast_products(model: nn.Module) -> Iterator[None]:
-    """Use oneDNN in the model's plain linear layers, for the block's length."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) in (nn.Linear, Conv1D)
-        and "forward" not in vars(layer)  # someone else's, such as accelerate's
-        and suits_onednn(layer.weight)  # type: ignore[arg-type]
-    ]
+    """Use oneDNN in the model's plain linear layers, and torch's GELU, for the block's length."""
+    forwards: dict[nn.Module, Any] = {}
+    for layer in model.modules():
+        if "forward" in vars(layer):  # someone else's, such as accelerate's
+            continue
+        if type(layer) in (nn.Linear, Conv1D) and suits_onednn(layer.weight):  # type: ignore[arg-type]
+            forwards[layer] = partial(_forward, layer)
+        elif type(layer) is NewGELUActivation:
+            forwards[layer] = partial(_gelu, layer)
     # glibc keeps as much freed memory as twice the largest block that it has seen, up to this size.
     # Without that, every large product waits for fresh pages.
     torch.empty(_LARGEST_BLOCK, dtype=torch.uint8, device="cpu")
     try:
-        for layer in layers:
-            vars(layer)["forward"] = partial(_forward, layer)
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
         yield
     finally:
-        for layer in layers:
+        for layer in forwards:
             vars(layer).pop("forward", None)
 
 
@@ -126,6 +128,13 @@ def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows
         rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, layer.bias))
         return rows.view(*x.shape[:-1], -1)
     return product(x, packed, layer.bias)
+
+
+def _gelu(layer: Any, x: Float[Tensor, "*rows d_mlp"]) -> Float[Tensor, "*rows d_mlp"]:
+    """GPT-2's is written as eight operations, which take a fifth of its time on a CPU."""
+    if x.dtype != torch.float32:  # one operation would round differently from the model's eight
+        return type(layer).forward(layer, x)
+    return nn.functional.gelu(x, approximate="tanh")
 
 
 def _is_transformed() -> bool:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 import site_interp as si
@@ -77,3 +78,19 @@ def test_hooks_in_place_and_torchs_transforms_work_as_without_it():
     with products.fast_products(layer):
         for found, wanted in zip(results(), expected, strict=True):
             close(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gpt2s_gelu_keeps_its_values_and_gradients(dtype):
+    layer = NewGELUActivation()
+    x = torch.linspace(-12, 12, 999, dtype=dtype).requires_grad_()
+
+    def results():
+        return layer(x), *torch.autograd.grad(layer(x).sum(), x)
+
+    expected = results()
+    with products.fast_products(layer):
+        assert ("Gelu" in layer(x).grad_fn.name()) == (dtype == torch.float32)
+        for found, wanted in zip(results(), expected, strict=True):
+            close(found, wanted)
+    assert "forward" not in vars(layer)
