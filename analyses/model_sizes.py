@@ -7,6 +7,7 @@ task's. Every result is kept in the run folder, so a run that is stopped goes on
 import dataclasses
 import gc
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -41,6 +42,8 @@ class Options(StudyOptions):
     """Steps of each of its refits."""
     most_steps: int | None = None
     """Cut both recipes to so many steps, for a trial."""
+    add_to: Path | None = None
+    """An earlier accuracy_by_size.csv of the same tasks, whose other models stay in the figure."""
 
 
 def parameters(name: str) -> int:
@@ -49,11 +52,23 @@ def parameters(name: str) -> int:
         return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
 
 
+def earlier(path: Path, tasks: list[si.Task], models: tuple[str, ...]) -> pd.DataFrame:
+    """The measured rows of the models that will not be run now."""
+    try:
+        rows = pd.read_csv(path, dtype={"task": str}).query("source == 'measured'")
+        theirs = set(rows.query("level == 'task'")["task"])
+    except (OSError, ValueError, NameError) as error:
+        raise si.OptionError(f"{path} is no accuracy_by_size.csv: {error}") from error
+    if differing := theirs ^ {task.name for task in tasks}:
+        raise si.OptionError(f"{path} and this run differ in {', '.join(sorted(differing))}.")
+    return rows[~rows["model"].isin(models)]
+
+
 def main(options: Options) -> int:
     if options.recipe != si.Recipe():
         raise si.OptionError("This compares the two recipes as they are, and takes no other.")
     tasks = options.load_tasks()
-    frames = []
+    frames = [earlier(options.add_to, tasks, options.models)] if options.add_to else []
     controls = None
     failures: dict[str, str] = {}
     for model in options.models:
@@ -63,7 +78,8 @@ def main(options: Options) -> int:
             run = dataclasses.replace(options, recipe=recipe).open_run(model)
             labels = {"soft": name, "hard": f"{name}, hard", "complement": f"{name}, complement"}
             scores = si.studies.hard_injection(run, tasks).replace({"method": labels})
-            frames.append(scores.assign(parameters=parameters(model), source="measured"))
+            about = {"parameters": parameters(model), "dtype": run.store.source.dtype}
+            frames.append(scores.assign(**about, source="measured"))
             if (model, name) == (options.control, "paper"):
                 controls = si.studies.content_controls(
                     run, tasks, steps=options.control_steps, controls=("zero", "other task")
@@ -84,9 +100,11 @@ def section(rows: pd.DataFrame, controls: pd.DataFrame | None) -> si.viz.Section
         f"Means over {means['tasks'].iloc[0]} tasks, with 95% intervals. Paper and tuned are "
         "SITE's recipes. The stars were not measured here: they are the paper's, over its 57 tasks."
     )
-    charts = {"accuracy_by_size": si.viz.Chart(figure(means), caption, data)}
     measured = means[means["source"] == "measured"]
-    tables = {"model_sizes": table(measured, "Mean accuracy / exact accuracy (%).")}
+    halved = measured[measured["dtype"] != "float32"].drop_duplicates("model")
+    dtypes = "".join(f" {row.model} ran in {row.dtype}." for row in halved.itertuples())
+    charts = {"accuracy_by_size": si.viz.Chart(figure(means), caption + dtypes, data)}
+    tables = {"model_sizes": table(measured, f"Mean accuracy / exact accuracy (%).{dtypes}")}
     if controls is not None:
         found = table(controls[controls["level"] == "all"], "α refitted on other embeddings (%).")
         tables["size_controls"] = dataclasses.replace(found, data=controls)

@@ -128,3 +128,15 @@ def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path)
     assert set(rows[rows["source"] == "paper"]["tasks"]) == {57}
     controls = pd.read_csv("results/size_controls.csv")
     assert set(controls["method"]) == {"0-shot", "own", "zero", "other task"}
+
+    one = ["--models", other, "--add-to=results/accuracy_by_size.csv", *args[3:]]
+    assert released.script("model_sizes", one) == 0
+    pd.testing.assert_frame_equal(pd.read_csv("results/accuracy_by_size.csv"), rows)
+    assert released.script("model_sizes", [*one, "--dtype=bfloat16"]) == 0
+    mixed = pd.read_csv("results/accuracy_by_size.csv").query("source == 'measured'")
+    assert set(zip(mixed["model"] == other, mixed["dtype"], strict=True)) == {
+        (False, "float32"),
+        (True, "bfloat16"),
+    }
+    assert released.script("model_sizes", [*one, "--tasks=demo-plural"]) == 1
+    assert released.script("model_sizes", [*one, "--add-to=results/size_controls.csv"]) == 1
