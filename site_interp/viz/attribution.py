@@ -88,8 +88,8 @@ def _map(scores: pd.DataFrame, title: str, marked: Mapping[tuple[int, int], str]
         | {"line": line, "fillcolor": "rgba(0,0,0,0)", "opacity": 1}
         for layer, head in marked
     ]
-    figure.update_layout(shapes=frames)
     figure.add_vline(heads - 0.5, line={"color": "white", "width": 5}, opacity=1)
+    figure.layout.shapes = [*figure.layout.shapes, *frames]  # over that gap
     axis = {"ticks": "", "showline": False}
     figure.update_xaxes(
         title="Head", tickvals=[*range(heads + 1)], ticktext=[*range(heads), "MLP"], **axis
