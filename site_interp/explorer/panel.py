@@ -1,6 +1,5 @@
 """What both explorers have: a map of heads, a set of dotted ones, a card, and a line for errors."""
 
-import copy
 import functools
 import html
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from site_interp.data.heads import head_name, parse_head
 from site_interp.errors import SiteError
+from site_interp.explorer.live_figure import LiveFigure
 from site_interp.viz.style import RED, styled
 
 Steps = Sequence[Callable[[], None]]
@@ -24,6 +24,7 @@ class Panel(widgets.VBox):
     """A subclass makes its own controls, and says with `_watch` what each one sets off."""
 
     def _make_controls(self, shape: Iterable[int], switch: str, heatmap: go.Heatmap) -> None:
+        super().__init__()
         layers, heads = self._shape = tuple(shape)
         names = [head_name(layer, head) for layer in range(layers) for head in range(heads)]
         self.head = widgets.Dropdown(options=names, description="Head", **NARROW)
@@ -31,10 +32,15 @@ class Panel(widgets.VBox):
         self.answer = widgets.HTML()
         self.status = widgets.HTML()
         self.map = _empty_map(heatmap, layers, heads)
-        self._card = go.FigureWidget()
+        self._card = LiveFigure()
         self._prompt = widgets.HTML()
         self._busy = False
         self.map.data[0].on_click(self._clicked)
+
+    def _start(self, steps: Steps, children: list[widgets.Widget]) -> None:
+        """The figures are drawn first, since only then can they be children."""
+        self._update(steps)
+        self.children = children
 
     @property
     def _place(self) -> tuple[int, int]:
@@ -60,7 +66,7 @@ class Panel(widgets.VBox):
         finally:
             self._busy = False
             for figure in (self.map, self._card):
-                _keep_for_reload(figure)
+                figure.publish()
             self.status.value = f'<span style="color:{RED}">{html.escape(message)}</span>'
 
     def _clicked(self, trace: Any, points: Any, state: Any) -> None:
@@ -88,17 +94,11 @@ class Panel(widgets.VBox):
             self._card.add_traces(figure.data)
 
 
-def _keep_for_reload(figure: go.FigureWidget) -> None:
-    """plotly sends changes as messages, and a reloaded page gets only the state set here."""
-    figure._widget_layout = copy.deepcopy(figure._layout_obj._props)
-    figure._widget_data = copy.deepcopy(figure._data)
-
-
-def _empty_map(heatmap: go.Heatmap, layers: int, heads: int) -> go.FigureWidget:
+def _empty_map(heatmap: go.Heatmap, layers: int, heads: int) -> LiveFigure:
     marker = {"color": "black", "size": 5, "line": {"color": "white", "width": 1}}
     dots = go.Scatter(mode="markers", marker=marker, hoverinfo="skip")
     frame = go.Scatter(mode="lines", line={"color": RED, "width": 3}, hoverinfo="skip")
-    figure = go.FigureWidget([heatmap, dots, frame])
+    figure = LiveFigure([heatmap, dots, frame])
     figure.update_xaxes(
         title="Layer", fixedrange=True, range=[-0.5, layers - 0.5], dtick=1 + layers // 40
     )

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 pytestmark = pytest.mark.slow
-WAIT = 180_000
+WAIT = 120_000
 CELL = """
 import ipywidgets, site_interp as si
 from tests import planted
