@@ -62,15 +62,15 @@ class AttributionExplorer(Panel):
             f"card. Dotted heads are ablated ({html.escape(found.setup.ablation)})."
         )
         controls = widgets.HBox([self.head, self.switch, self.top, self.pair])
+        super().__init__(
+            [note, controls, self.map, self.answer, self.status, self._card, self._prompt]
+        )
 
         self._watch(self.head, self._draw_map, self._show_card)
         self._watch(self.switch, self._switch, self._forget_top, self._draw_map, self._show_answers)
         self._watch(self.top, self._take_top, self._draw_map, self._show_answers)
         self._watch(self.pair, self._show_card)
-        self._start(
-            (self._draw_map, self._show_answers, self._show_card),
-            [note, controls, self.map, self.answer, self.status, self._card, self._prompt],
-        )
+        self._update((self._draw_map, self._show_answers, self._show_card))
 
     @property
     def ablated(self) -> list[str]:

@@ -24,7 +24,6 @@ class Panel(widgets.VBox):
     """A subclass makes its own controls, and says with `_watch` what each one sets off."""
 
     def _make_controls(self, shape: Iterable[int], switch: str, heatmap: go.Heatmap) -> None:
-        super().__init__()
         layers, heads = self._shape = tuple(shape)
         names = [head_name(layer, head) for layer in range(layers) for head in range(heads)]
         self.head = widgets.Dropdown(options=names, description="Head", **NARROW)
@@ -36,11 +35,6 @@ class Panel(widgets.VBox):
         self._prompt = widgets.HTML()
         self._busy = False
         self.map.data[0].on_click(self._clicked)
-
-    def _start(self, steps: Steps, children: list[widgets.Widget]) -> None:
-        """The figures are drawn first, since only then can they be children."""
-        self._update(steps)
-        self.children = children
 
     @property
     def _place(self) -> tuple[int, int]:
@@ -66,7 +60,7 @@ class Panel(widgets.VBox):
         finally:
             self._busy = False
             for figure in (self.map, self._card):
-                figure.publish()
+                figure.keep_for_reload()
             self.status.value = f'<span style="color:{RED}">{html.escape(message)}</span>'
 
     def _clicked(self, trace: Any, points: Any, state: Any) -> None:

@@ -75,6 +75,11 @@ class Explorer(Panel):
         self._about = widgets.HTML()
         self._switched: dict[tuple[int, int], bool] = {}
         self._example = ""
+        top = widgets.HBox([self.task, self.fit, self.head])
+        trial = widgets.HBox([self.threshold, self.switch, self.text])
+        super().__init__(
+            [top, self._about, self.map, trial, self.answer, self.status, self._card, self._prompt]
+        )
 
         shown = (self._draw_map, self._show_answer, self._show_card)
         everything = (self._switched.clear, self._settle_fit, self._start_task, *shown)
@@ -84,12 +89,7 @@ class Explorer(Panel):
         self._watch(self.threshold, self._switched.clear, *shown)
         self._watch(self.switch, self._switch, *shown)
         self._watch(self.text, self._show_answer)
-        top = widgets.HBox([self.task, self.fit, self.head])
-        trial = widgets.HBox([self.threshold, self.switch, self.text])
-        self._start(
-            everything,
-            [top, self._about, self.map, trial, self.answer, self.status, self._card, self._prompt],
-        )
+        self._update(everything)
 
     @property
     def injection(self) -> Injection:

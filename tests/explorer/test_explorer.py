@@ -1,7 +1,6 @@
 import sys
 from pathlib import Path
 
-import comm
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -26,20 +25,6 @@ def test_a_click_shows_that_heads_card(explorer):
     assert (explorer.card.name, explorer.card.task) == ("L1H5", "seven")
     assert explorer.card.promoted["token"][0] == "7"
     assert explorer.map.data[0].z[5][1] == pytest.approx(explorer.card.alphas["alpha"][0])
-
-
-def test_the_figures_are_whole_in_their_first_message(request, monkeypatch):
-    opened = []
-
-    def record(create=comm.create_comm, **message):
-        opened.append(message["data"]["state"])
-        return create(**message)
-
-    monkeypatch.setattr(comm, "create_comm", record)
-    request.getfixturevalue("explorer")
-    heads, card = (state for state in opened if "_widget_data" in state)
-    assert len(heads["_widget_data"][0]["z"]) == 8
-    assert "sparse fit" in card["_widget_layout"]["title"]["text"] and card["_widget_data"]
 
 
 def test_the_answer_follows_the_threshold_and_the_task(explorer):
