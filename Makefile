@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test install
+.PHONY: demo quick test test-all install
 
 demo: install
 	$(BIN)/site-interp demo
@@ -17,7 +17,10 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not extra"
+
+test-all: test
+	$(BIN)/pytest -m extra
 
 install: $(VENV)/.installed
 

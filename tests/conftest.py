@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -11,6 +12,13 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # threads only slow tiny models down
+gc.set_threshold(50_000)  # and so does sweeping the libraries' half a million objects
+LONGEST = ("test_simulated_device.py", "test_real_models.py", "test_sweep.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no core is left idle at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.fixture(

@@ -48,6 +48,7 @@ def test_the_identity_tells_base_from_instruct_and_not_fp32_from_bf16(smol):
         si.generate(smol, ["a"], si.Injection(*tensors, identity=identity(NAME + "-Instruct")))
 
 
+@pytest.mark.extra
 def test_smollm2_learns_in_nf4_and_its_injection_serves_the_full_model(smol):
     small, task = si.load_model(NAME, device="cpu", quantization="nf4"), si.load_task("demo-ing")
     assert (
@@ -62,6 +63,7 @@ def test_smollm2_learns_in_nf4_and_its_injection_serves_the_full_model(smol):
         assert si.evaluate(model, task, injection, **options).accuracy > unaided + 0.3
 
 
+@pytest.mark.extra
 def test_smollm2_split_between_cpu_and_disk_gives_the_same_fit(smol):
     split = si.load_model(NAME, device_map="auto", max_memory={"cpu": "350MB"})
     assert set(split.original_model.hf_device_map.values()) == {"cpu", "disk"}

@@ -69,12 +69,20 @@ def seconds_of(effort: Effort, sizes: Sizes, device: torch.device, dtype: torch.
 @functools.cache
 def _seconds_a_weight(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """In a product with one row, and for each row of a large product."""
-    width, rows = (4096, 128) if device.type == "cpu" else (8192, 2048)
+    width = 4096 if device.type == "cpu" else 8192
     layer = torch.nn.Linear(width, width, bias=False, device="meta")
     weight = torch.full((width, width), 0.01, device=device, dtype=dtype)
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+
+    def seconds(rows: int) -> float:
+        return _least_time(lambda: layer(weight[:rows])[0, 0].item())
+
     with fast_products(layer):
-        one, many = (_least_time(lambda n=n: layer(weight[:n])[0, 0].item()) for n in (1, rows))  # type: ignore[misc]
+        rows = 128
+        one, many = seconds(1), seconds(rows)
+        if many < 0.01:  # too few rows to keep a fast device busy
+            rows = 2048
+            many = seconds(rows)
     return one / width**2, many / rows / width**2
 
 

@@ -56,6 +56,8 @@ def test_clicks_work_and_the_figures_survive_a_reload(address, program):
         page = browser.new_page(viewport={"width": 1400, "height": 2200})
         page.set_default_timeout(WAIT)
         page.on("dialog", lambda dialog: dialog.accept())
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error.message))
         page.goto(address)
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         page.wait_for_function(f"{kernel}?.status == 'idle'")
@@ -78,3 +80,4 @@ def test_clicks_work_and_the_figures_survive_a_reload(address, program):
         expect(titles).to_contain_text(["L1H7 on pairs", "dense fit"], timeout=WAIT)
         expect(maps).to_have_count(2)
         assert page.locator(".barlayer .point").count() > 20
+        assert not [error for error in errors if "anywidget" in error]

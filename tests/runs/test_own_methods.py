@@ -170,6 +170,7 @@ def test_the_command_takes_a_method_from_a_file(file, model_folder, tmp_path, ca
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_a_method_is_fitted_on_ray(file, model_folder, tmp_path):
     args = ["sweep", "--tasks", "demo-past", "--method", str(file), "--formats=html"]
     args += [f"--out={tmp_path}/out", *flags(model_folder, tmp_path)]

@@ -246,6 +246,7 @@ def actors(node):
     return found
 
 
+@pytest.mark.extra
 def test_a_sweep_on_two_nodes_outlives_a_worker_and_its_driver(cluster, whole, models, tmp_path):
     address, environment, nodes = cluster
     args = command(models, tmp_path, f"--ray={address}", "--gpus-per-worker=1", "--no-progress")
