@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
@@ -99,28 +100,13 @@ class Remote(torch.Tensor):
         return f"Remote({self.held})"
 
 
-def leaves(tree):
-    if isinstance(tree, tuple | list):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return leaves(list(tree.values())) if isinstance(tree, dict) else [tree]
-
-
-def mapped(change, tree):
-    """torch's own `tree_map` takes most of a small operation's time."""
-    if isinstance(tree, tuple | list):
-        return type(tree)([mapped(change, branch) for branch in tree])
-    if isinstance(tree, dict):
-        return {name: mapped(change, branch) for name, branch in tree.items()}
-    return change(tree)
-
-
 def _run(op, *args, **kwargs):
     _refuse_mixed(op, args, kwargs)
     if op.overloadpacket in (aten.index_copy, aten.index_copy_):
         raise RuntimeError(f"{op} is not to be trusted on {NAME}.")
     stays = torch.device(kwargs.get("device") or DEVICE).type == NAME
-    known = {id(x.held): x for x in leaves((args, kwargs)) if isinstance(x, Remote)}
-    plain, named = mapped(lambda x: x.held if isinstance(x, Remote) else x, (args, kwargs))
+    known = {id(x.held): x for x in tree_leaves((args, kwargs)) if isinstance(x, Remote)}
+    plain, named = tree_map(lambda x: x.held if isinstance(x, Remote) else x, (args, kwargs))
     if op.overloadpacket is aten._copy_from:
         plain[1].copy_(plain[0])
         return args[1]
@@ -135,7 +121,7 @@ def _run(op, *args, **kwargs):
             return x
         return known[id(x)] if id(x) in known and op._schema.is_mutable else Remote(x)
 
-    found = mapped(wrapped, result)
+    found = tree_map(wrapped, result)
     if torch.Tag.inplace_view in op.tags:
         return return_and_correct_aliasing(op, args, kwargs, found)
     return found
@@ -146,7 +132,7 @@ def _refuse_mixed(op, args, kwargs):
     if op.overloadpacket in COPIES:
         return
     indexes = op.overloadpacket in INDEXING and isinstance(args[0], Remote)
-    tensors = leaves(((args[0], args[2:]) if indexes else args, kwargs))
+    tensors = tree_leaves(((args[0], args[2:]) if indexes else args, kwargs))
     changed = args[0] if op._schema.is_mutable else None
     for x in tensors:
         if torch.is_tensor(x) and not isinstance(x, Remote) and (x.ndim or x is changed):

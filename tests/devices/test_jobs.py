@@ -147,9 +147,7 @@ def test_each_architecture_fits_and_attributes(name, task):
 
 
 def test_a_whole_study_runs_in_the_checkpoints_dtype_and_keeps_it(tmp_path, capsys):
-    brief = tiny.plain_model().bfloat16()
-    brief.generation_config.eos_token_id = list(range(0, brief.config.vocab_size, 2))  # for speed
-    brief.save_pretrained(tmp_path / "model")
+    tiny.plain_model().bfloat16().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     flags = f"--model {tmp_path}/model --run {tmp_path}/run --out {tmp_path}/out --formats html"
     flags += " --tasks demo-plural demo-past --limit 2 --n-prompts 1 --n-shots 2 --steps 1"
