@@ -1,6 +1,7 @@
 """Time each routine on all of a model's linear layers, by the number of rows.
 
 python -m benchmarks.products
+python -m benchmarks.products --backward --model EleutherAI/pythia-410m
 """
 
 from functools import partial
@@ -16,7 +17,7 @@ from site_interp.models.products import pack, product, suits_onednn
 def routines(weight):
     """The ways to multiply by a weight on this machine, by name."""
     found = {"torch": partial(torch.nn.functional.linear, weight=weight)}
-    if suits_onednn(torch.nn.Parameter(weight)):
+    if suits_onednn(torch.nn.Parameter(weight.contiguous())):
         found["oneDNN"] = partial(product, weight=weight)
         found["oneDNN, packed"] = partial(product, weight=pack(weight))
     return found
@@ -27,13 +28,22 @@ def run_all(calls):
         routine(x)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M", rows: tuple[int, ...] = (1, 12, 48, 256)):
-    """Print the best of three runs, in GFLOP/s."""
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M",
+    rows: tuple[int, ...] = (1, 12, 48, 256),
+    backward: bool = False,
+):
+    """Print the best of three runs, in GFLOP/s.
+
+    Args:
+        backward: Time the input's gradient, in fp32 alone.
+    """
     layers = tf.AutoModelForCausalLM.from_pretrained(model).modules()
     weights = [layer.weight.detach() for layer in layers if type(layer) is torch.nn.Linear]
+    weights = [weight.T for weight in weights] if backward else weights
     size = sum(weight.numel() for weight in weights)
     print(f"| Routine | {' | '.join(map(str, rows))} |\n| --- |{' --: |' * len(rows)}")
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in [torch.float32] if backward else [torch.float32, torch.bfloat16]:
         ways = [routines(weight.to(dtype)) for weight in weights]
         for name in ways[-1]:
             rates = []

@@ -4,7 +4,8 @@ Torch's linear layer calls a BLAS library, which leaves half of an AMD processor
 ships oneDNN, which does not, but has no backward pass for it. A frozen weight needs only the
 input's gradient, and that is the same routine on the weight's transpose. Both can read the weight
 where it lies. A long job that cannot change the weights also packs a copy into oneDNN's own layout,
-which gains most on a few rows.
+which gains most on a few rows. On an Intel processor torch's routine takes the gradient, since
+oneDNN is slower there on a transpose, above all where the width is a power of two.
 
 The choice follows a rule and is never timed, so that a seed gives the same bits each time.
 """
@@ -28,6 +29,8 @@ _PACKED_BYTES = 600 * 10**6  # the most that the packed copies may take
 _LARGEST_BLOCK = 2**25 - 2**16
 _PACKED_FOR_ROWS = 256
 _PACKED = "_site_interp_packed"
+# An older torch does not name the processor.
+_ON_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 
 # oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
 # that they meet, up to 1,024. They read these limits at their first product.
@@ -153,6 +156,6 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # Gradients are on where a gradient of this gradient is wanted.
-        if torch.is_grad_enabled() or gradient.dtype == torch.bfloat16:
+        if torch.is_grad_enabled() or gradient.dtype == torch.bfloat16 or _ON_INTEL:
             return gradient @ ctx.weight, None
         return product(gradient, ctx.weight.T), None

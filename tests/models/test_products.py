@@ -21,7 +21,9 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("rows", [(1,), (3, 5), (2, 150), (0,)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_outputs_and_gradients_of_both_orders(rows, packed, dtype):
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_outputs_and_gradients_of_both_orders(rows, packed, dtype, on_intel, monkeypatch):
+    monkeypatch.setattr(products, "_ON_INTEL", on_intel)
     torch.manual_seed(0)
     layers = [nn.Linear(300, 257), nn.Tanh(), Conv1D(290, 257), nn.Linear(290, 300, bias=False)]
     model = nn.Sequential(*layers).to(dtype).requires_grad_(False)
