@@ -5,10 +5,12 @@ task's. Every result is kept in the run folder, so a run that is stopped goes on
 """
 
 import dataclasses
-import gc
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
@@ -16,19 +18,22 @@ import transformers
 from plotly.subplots import make_subplots
 
 import site_interp as si
-from site_interp.cli import StudyOptions, run_script
+from site_interp.cli import PlannedOptions, run_script
 
 SMOL = "HuggingFaceTB/SmolLM2-"
 # What the paper reports for Llama-3.1-8B over its 57 tasks, by its own rule (Tables 1, 3 and 26).
 PAPER = {"0-shot": 9.9, "10-shot": 76.7, "paper": 90.0, "paper, hard": 88.9}
 PAPER |= {"paper, complement": 3.7}
-COLOURS = {"0-shot": "#8C8C8C", "10-shot": "#E69F00", "paper": "#56B4E9", "tuned": "#0072B2"}
+REPORTED = "Llama-3.1-8B (the paper's, 57 tasks)"
+COLOURS = {"0-shot": "#8C8C8C", "10-shot": "#E69F00", "paper": "#009E73", "tuned": "#0072B2"}
 DASHES = {"": "solid", "hard": "dash", "complement": "dot"}
+NAMES = {"paper": "the paper's recipe", "tuned": "the tuned recipe"}
+SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross", "hexagon")
 TITLES = {"accuracy": "Accuracy (%)", "exact_accuracy": "Exact accuracy (%)"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(StudyOptions):
+class Options(PlannedOptions):
     tasks: tuple[str, ...] = ("twelve",)
     models: tuple[str, ...] = (
         f"{SMOL}135M",
@@ -36,6 +41,8 @@ class Options(StudyOptions):
         "EleutherAI/pythia-410m",
         f"{SMOL}1.7B",
     )
+    recipes: tuple[Literal["tuned", "paper"], ...] = ("tuned", "paper")
+    """The recipes to run now. The content control goes with the paper's."""
     control: str = f"{SMOL}1.7B"
     """The model, among those, that repeats the content control."""
     control_steps: int = 100
@@ -43,7 +50,7 @@ class Options(StudyOptions):
     most_steps: int | None = None
     """Cut both recipes to so many steps, for a trial."""
     add_to: Path | None = None
-    """An earlier accuracy_by_size.csv of the same tasks, whose other models stay in the figure."""
+    """An earlier accuracy_by_size.csv of the same tasks, whose other rows stay in the figure."""
 
 
 def parameters(name: str) -> int:
@@ -52,8 +59,7 @@ def parameters(name: str) -> int:
         return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
 
 
-def earlier(path: Path, tasks: list[si.Task], models: tuple[str, ...]) -> pd.DataFrame:
-    """The measured rows of the models that will not be run now."""
+def earlier(path: Path, tasks: list[si.Task]) -> pd.DataFrame:
     try:
         rows = pd.read_csv(path, dtype={"task": str}).query("source == 'measured'")
         theirs = set(rows.query("level == 'task'")["task"])
@@ -61,33 +67,53 @@ def earlier(path: Path, tasks: list[si.Task], models: tuple[str, ...]) -> pd.Dat
         raise si.OptionError(f"{path} is no accuracy_by_size.csv: {error}") from error
     if differing := theirs ^ {task.name for task in tasks}:
         raise si.OptionError(f"{path} and this run differ in {', '.join(sorted(differing))}.")
-    return rows[~rows["model"].isin(models)]
+    return rows
+
+
+class Found(NamedTuple):
+    scores: pd.DataFrame
+    controls: pd.DataFrame | None
+    failures: dict[str, str]
+
+
+def ask(options: Options, tasks: list[si.Task], run: si.Run) -> Found:
+    frames = []
+    controls = None
+    for name in options.recipes:
+        recipe = si.Recipe.named(name)
+        steps = min(recipe.steps, options.most_steps or recipe.steps)
+        run = run.replace(recipe=recipe.with_options({"steps": steps}))
+        labels = {"soft": name, "hard": f"{name}, hard", "complement": f"{name}, complement"}
+        frames.append(si.studies.hard_injection(run, tasks).replace({"method": labels}))
+        if name == "paper" and run.model_name == options.control:
+            controls = si.studies.content_controls(
+                run, tasks, steps=options.control_steps, controls=("zero", "other task")
+            )
+    scores = pd.concat(frames).drop_duplicates(["level", "task", "kind", "method"])
+    about = {"parameters": parameters(run.model_name), "dtype": run.store.source.dtype}
+    return Found(scores.assign(**about, source="measured"), controls, run.failures)
 
 
 def main(options: Options) -> int:
     if options.recipe != si.Recipe():
         raise si.OptionError("This compares the two recipes as they are, and takes no other.")
+    if not (options.models and options.recipes):
+        raise si.OptionError("--models and --recipes each need at least one name.")
     tasks = options.load_tasks()
-    frames = [earlier(options.add_to, tasks, options.models)] if options.add_to else []
-    controls = None
-    failures: dict[str, str] = {}
-    for model in options.models:
-        for name in ("tuned", "paper"):
-            recipe = si.Recipe.named(name)
-            recipe = recipe.with_options({"steps": min(recipe.steps, options.most_steps or 10**9)})
-            run = dataclasses.replace(options, recipe=recipe).open_run(model)
-            labels = {"soft": name, "hard": f"{name}, hard", "complement": f"{name}, complement"}
-            scores = si.studies.hard_injection(run, tasks).replace({"method": labels})
-            about = {"parameters": parameters(model), "dtype": run.store.source.dtype}
-            frames.append(scores.assign(**about, source="measured"))
-            if (model, name) == (options.control, "paper"):
-                controls = si.studies.content_controls(
-                    run, tasks, steps=options.control_steps, controls=("zero", "other task")
-                )
-            failures |= {f"{task} on {model}": why for task, why in run.failures.items()}
-            del run
-            gc.collect()  # a bridge is full of reference cycles
-    rows = pd.concat(frames).drop_duplicates(["model", "level", "task", "kind", "method"])
+    before = earlier(options.add_to, tasks) if options.add_to else None
+    found = options.on_each_model(options.models, lambda run: ask(options, tasks, run))
+    if options.dry_run:
+        return 0
+    rows = pd.concat([one.scores for one in found.values()])
+    if before is not None:
+        old, new = (pd.MultiIndex.from_frame(x[["model", "method"]]) for x in (before, rows))
+        rows = pd.concat([before[~old.isin(new)], rows])
+    controls = found[options.control].controls if options.control in found else None
+    failures = {
+        f"{task} on {model}": why
+        for model, one in found.items()
+        for task, why in one.failures.items()
+    }
     return options.publish([section(rows, controls)], failures)
 
 
@@ -97,8 +123,8 @@ def section(rows: pd.DataFrame, controls: pd.DataFrame | None) -> si.viz.Section
     data = pd.concat([rows, reported.assign(level="all", **about)], ignore_index=True)
     means = data[data["level"] == "all"].sort_values("parameters", kind="stable")
     caption = (
-        f"Means over {means['tasks'].iloc[0]} tasks, with 95% intervals. Paper and tuned are "
-        "SITE's recipes. The stars were not measured here: they are the paper's, over its 57 tasks."
+        f"Means over {means['tasks'].iloc[0]} tasks, with 95% intervals. "
+        "The stars were not measured here: they are the paper's, over its 57 tasks."
     )
     measured = means[means["source"] == "measured"]
     halved = measured[measured["dtype"] != "float32"].drop_duplicates("model")
@@ -118,43 +144,65 @@ def table(means: pd.DataFrame, caption: str) -> si.viz.Table:
 
 
 def figure(means: pd.DataFrame) -> go.Figure:
-    """Lines join the models of one family."""
-    drawn = make_subplots(1, 2, horizontal_spacing=0.1)
-    families = means["model"].str.partition("/")[0]
+    """Soft gates above, and hard ones below. Lines join the models of one family."""
+    rows = ("Soft gates, and prompting", "Hard gates (filled), and their complement (open)")
+    drawn = make_subplots(
+        2,
+        2,
+        subplot_titles=[title for title in rows for _ in TITLES],
+        horizontal_spacing=0.09,
+        vertical_spacing=0.15,
+    )
+    ours = means["source"] == "measured"
+    families = means["model"].str.rpartition("/")[2].str.partition("-")[0].where(ours, REPORTED)
+    symbols = dict(zip(families[ours].unique(), itertools.cycle(SYMBOLS))) | {REPORTED: "star"}
     for column, (metric, title) in enumerate(TITLES.items(), start=1):
-        prefix = metric.removesuffix("accuracy")
-        for (family, method), rows in means.groupby([families, "method"], sort=False):
+        for (family, method), points in means.groupby([families, "method"], sort=False):
             kind, _, gates = method.partition(", ")
-            above, below = (
-                100 * (rows[prefix + end] - rows[metric]).abs() for end in ("high", "low")
-            )
-            drawn.add_scatter(
-                x=rows["parameters"],
-                y=100 * rows[metric],
-                error_y={"array": above, "arrayminus": below, "thickness": 1, "width": 2},
-                name=method,
-                legendgroup=method,
-                showlegend=column == 1 and family == families.iloc[0],
-                mode="lines+markers",
-                line={"color": COLOURS.get(kind, "#E69F00"), "dash": DASHES[gates], "width": 1.5},
-                marker_symbol=("star" if rows["source"].iloc[0] == "paper" else "circle")
-                + "-open" * bool(gates),
-                marker_size=8,
-                row=1,
+            drawn.add_trace(
+                curve(points, metric).update(
+                    name=f"{family}: {method}",
+                    line={"color": COLOURS[kind], "dash": DASHES[gates], "width": 1.5},
+                    marker_symbol=symbols[family] + "-open" * (gates == "complement"),
+                ),
+                row=2 if gates else 1,
                 col=column,
             )
-        drawn.update_yaxes(title=title, range=[0, 100], showgrid=True, col=column)
-    ticks = means.drop_duplicates("model")
-    notes = ticks["source"].map({"paper": "<br>(the paper's,<br>57 tasks)", "measured": ""})
-    names = ticks["model"].str.rpartition("/")[2] + notes
-    drawn.update_xaxes(type="log", tickvals=ticks["parameters"], ticktext=names, tickangle=-90)
-    return drawn.update_layout(
+        drawn.update_yaxes(title=title, range=[-3, 100], showgrid=True, col=column)
+    for kind, colour in COLOURS.items():
+        key(drawn, NAMES.get(kind, kind), mode="lines", line={"color": colour, "width": 3})
+    for family, symbol in symbols.items():
+        key(drawn, family, mode="markers", marker={"symbol": symbol, "color": "#222", "size": 9})
+    sizes = {"100M": 1e8, "300M": 3e8, "1B": 1e9, "3B": 3e9, "10B": 1e10}
+    span = np.log10(means["parameters"].agg(["min", "max"])) + np.array([-0.2, 0.2])
+    ticks = {"tickvals": list(sizes.values()), "ticktext": list(sizes)}
+    drawn.update_xaxes(title="Parameters", type="log", range=list(span), **ticks)
+    return drawn.update_annotations(font_size=13).update_layout(
         template="simple_white",
         width=1000,
-        height=560,
+        height=720,
         font={"family": "Helvetica, Arial, Liberation Sans, sans-serif", "size": 13},
-        margin={"l": 70, "r": 20, "t": 20, "b": 55},
+        margin={"l": 70, "r": 20, "t": 75, "b": 55},
+        legend={"orientation": "h", "yref": "container", "y": 1, "yanchor": "top", "x": 0},
     )
+
+
+def curve(points: pd.DataFrame, metric: str) -> go.Scatter:
+    prefix = metric.removesuffix("accuracy")
+    above, below = (100 * (points[prefix + end] - points[metric]).abs() for end in ("high", "low"))
+    return go.Scatter(
+        x=points["parameters"],
+        y=100 * points[metric],
+        error_y={"array": above, "arrayminus": below, "thickness": 1, "width": 2},
+        mode="lines+markers",
+        marker_size=11 if points["source"].iloc[0] == "paper" else 8,
+        showlegend=False,
+    )
+
+
+def key(drawn: go.Figure, name: str, **look: object) -> None:
+    """An entry of the legend, with no points."""
+    drawn.add_scatter(x=[None], y=[None], name=name, **look)
 
 
 if __name__ == "__main__":

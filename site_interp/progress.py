@@ -74,6 +74,11 @@ def part_of_overall(estimate: Callable[[], float]) -> Iterator[None]:
         whole.end()
 
 
+def shows_bars() -> bool:
+    """Whether another library may draw a bar of its own now."""
+    return _SHOWN.get() and _is_watched() and not _OVERALL.get()
+
+
 class _Counter:
     def __init__(self, label: str, total: int | None, tell: Callable[[Any], object] = id) -> None:
         self.label = label

@@ -4,6 +4,20 @@ Nothing here imports torch before a command runs, so that `--help` is quick.
 """
 
 from site_interp.cli.entry import main, run_script
-from site_interp.cli.options import CompareOptions, EngineOptions, HeadOptions, StudyOptions
+from site_interp.cli.options import (
+    CompareOptions,
+    EngineOptions,
+    HeadOptions,
+    PlannedOptions,
+    StudyOptions,
+)
 
-__all__ = ["CompareOptions", "EngineOptions", "HeadOptions", "StudyOptions", "main", "run_script"]
+__all__ = [
+    "CompareOptions",
+    "EngineOptions",
+    "HeadOptions",
+    "PlannedOptions",
+    "StudyOptions",
+    "main",
+    "run_script",
+]

@@ -1,13 +1,14 @@
 """Options that several commands and scripts share."""
 
 import dataclasses
+import gc
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from tyro.conf import arg
 
@@ -17,6 +18,7 @@ from site_interp.data.task import Task
 from site_interp.data.templates import Template, to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_writable, require_writable_file, same_file, to_path
+from site_interp.progress import overall
 from site_interp.settings.baselines import Baselines
 from site_interp.settings.head_search import HeadSearch
 from site_interp.settings.reading import ReadOptions
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from site_interp.runs.run import Run
     from site_interp.viz import Section
 
+T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 Holding = Literal["auto", "on", "off"]
 SOME_FAILED = 3  # the exit status when some tasks failed; 1 is an error, and 2 a wrong flag
@@ -212,6 +215,27 @@ class PlannedOptions(StudyOptions):
             new = [k for k in ("run", "out") if not to_path(getattr(self, k)).exists()]
             moved: dict[str, Any] = {name: Path(scratch, name) for name in new if self.dry_run}
             yield dataclasses.replace(self, **moved)
+
+    def on_each_model(self, models: Sequence[str], ask: Callable[["Run"], T]) -> dict[str, T]:
+        """Print the plan of `ask(run)` for each model, and then do it under one progress bar.
+
+        To find the plan, `ask` is first called on made-up results, so it must only ask and return.
+        A dry run stops there, and returns nothing.
+        """
+        from site_interp.runs.planning import Plan, announce
+
+        plan = Plan()
+        with self.leaving_no_folders() as options:
+            for model in models if self.progress or self.dry_run else ():
+                with plan.rehearsing(options.open_run(model)) as run:
+                    ask(run)
+        announce(plan, self.dry_run)
+        answers = {}
+        with overall(plan.seconds):
+            for model in () if self.dry_run else models:
+                answers[model] = ask(self.open_run(model))
+                gc.collect()  # a bridge is full of reference cycles
+        return answers
 
 
 @dataclass(frozen=True, kw_only=True)

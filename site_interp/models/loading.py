@@ -4,6 +4,8 @@ import copy
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,7 @@ from transformers import (
     AutoTokenizer,
 )
 from transformers.utils import find_adapter_config_file, is_peft_available
+from transformers.utils.logging import set_tqdm_hook
 
 from site_interp.edits.architecture import head_shape
 from site_interp.edits.offloaded import execution_device
@@ -30,7 +33,7 @@ from site_interp.models.placement import DeviceMap, MaxMemory, dtype_name, place
 from site_interp.models.preflight import check_adapters
 from site_interp.models.recompute import recompute_transient_weights
 from site_interp.models.tokens import Vocabulary, remember_tokenizer
-from site_interp.progress import say
+from site_interp.progress import say, shows_bars
 
 
 @torch.inference_mode(False)  # or no gradient could pass its weights
@@ -57,7 +60,7 @@ def load_model(
     source = os.path.expanduser(name)
     placed = partial(placement, device, dtype, device_map, max_memory, quantization)
     placed()  # a wrong option should not wait for a download
-    with explained(source), torch.random.fork_rng(devices=[]):
+    with explained(source), torch.random.fork_rng(devices=[]), _no_stray_bars():
         config = _config(source)
         options = placed(config)
         if dtype == "auto" and options["dtype"] != torch.float32:
@@ -90,6 +93,19 @@ def load_model(
     model = to_bridge(module, tokenizer)
     check_adapters(model)
     return model
+
+
+@contextmanager
+def _no_stray_bars() -> Iterator[None]:
+    """transformers draws its bar for the weights in a log too, and on top of a study's."""
+    if shows_bars():
+        yield
+        return
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
 
 
 def _require_whole(source: str, report: dict[str, Any]) -> None:

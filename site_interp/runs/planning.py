@@ -88,6 +88,7 @@ class _Name:
 
     def __init__(self, source: Any) -> None:
         self.name = source.name
+        self.dtype = source.dtype
         self.key = (source.key if source.loaded else source.known_key()) or source.name
 
     def refresh(self) -> None:

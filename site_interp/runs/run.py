@@ -106,12 +106,19 @@ class Run:
         """By task name, why something that was asked of the task could not be computed."""
         return self.store.failures
 
-    def replace(self, *, seed: int | None = None, template: TemplateLike | None = None) -> "Run":
-        """The run with another seed or template. It shares the loaded model, and `failures`."""
+    def replace(
+        self,
+        *,
+        seed: int | None = None,
+        template: TemplateLike | None = None,
+        recipe: RecipeLike | None = None,
+    ) -> "Run":
+        """The run with another seed, template or recipe. It shares the model, and `failures`."""
         require_count("seed", 0 if seed is None else seed, 0)
         other = copy.copy(self)
         other.seed = self.seed if seed is None else int(seed)
         other.template = self.template if template is None else to_template(template)
+        other.recipe = self.recipe if recipe is None else to_recipe(recipe)
         return other
 
     def injections(self, tasks: Iterable[Task], *, method: Any = "site") -> dict[str, Any]:

@@ -82,6 +82,19 @@ def test_a_log_gets_a_few_plain_lines(model, task, capsys, monkeypatch):
     assert len(lines) == 9 and all(re.match(r"\d+% done, about .* left", line) for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("watched", "overall", "drawn"), [(False, 0, False), (True, 60, False), (True, 0, True)]
+)
+def test_the_weights_bar_is_only_for_a_terminal_with_no_other(
+    model_folder, watched, overall, drawn, capsys, monkeypatch
+):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    monkeypatch.setattr(progress, "_is_watched", lambda: watched)
+    with progress.overall(overall):
+        si.load_model(model_folder)
+    assert ("Loading weights" in capsys.readouterr().err) == drawn
+
+
 def test_a_terminal_gets_one_bar(model_folder, monkeypatch):
     bars = []
     made = progress._tqdm
@@ -117,11 +130,16 @@ def test_reproduce_prints_our_figures_beside_the_papers_and_resumes(
 
 
 @pytest.mark.slow
-def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path):
+def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path, capsys):
     other = str(tiny.save_model(tmp_path / "other", "gpt2"))
     args = ["--models", str(model_folder), other, "--control", other, *TWO, "--limit=2"]
     args += ["--formats=html", "--control-steps=1", "--most-steps=2", "--template", "{x}>{y}\\n"]
+    assert released.script("model_sizes", [*args, "--dry-run"]) == 0
+    plans = map(planned, capsys.readouterr().out.split("Plan for"))
+    jobs = sum(sum(plan.values()) for plan in plans)
+    assert not Path("runs").exists()
     assert released.script("model_sizes", args) == 0
+    assert jobs == sum(map(stored, ("embeddings", "fits", "evaluations")))
     rows = pd.read_csv("results/accuracy_by_size.csv")
     ours = rows[rows["source"] == "measured"]
     assert ours.groupby("model")["method"].nunique().tolist() == [8, 8]
@@ -132,6 +150,11 @@ def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path)
     one = ["--models", other, "--add-to=results/accuracy_by_size.csv", *args[3:]]
     assert released.script("model_sizes", one) == 0
     pd.testing.assert_frame_equal(pd.read_csv("results/accuracy_by_size.csv"), rows)
+    assert released.script("model_sizes", [*one, "--recipes=paper"]) == 0
+    again = pd.read_csv("results/accuracy_by_size.csv")
+    assert sorted(again.to_csv(index=False).splitlines()) == sorted(
+        rows.to_csv(index=False).splitlines()
+    )
     assert released.script("model_sizes", [*one, "--dtype=bfloat16"]) == 0
     mixed = pd.read_csv("results/accuracy_by_size.csv").query("source == 'measured'")
     assert set(zip(mixed["model"] == other, mixed["dtype"], strict=True)) == {
