@@ -67,6 +67,17 @@ def earlier(path: Path, tasks: list[si.Task]) -> pd.DataFrame:
         raise si.OptionError(f"{path} is no accuracy_by_size.csv: {error}") from error
     if differing := theirs ^ {task.name for task in tasks}:
         raise si.OptionError(f"{path} and this run differ in {', '.join(sorted(differing))}.")
+    return unrounded(rows)
+
+
+def unrounded(rows: pd.DataFrame) -> pd.DataFrame:
+    """The overall means again, from each task's count: rounded twice, a table could be 0.1 off."""
+    each = rows[rows["level"] == "task"].set_index(["model", "method"])
+    counts = each[list(TITLES)].mul(each["n"], axis=0).round()
+    means = counts.div(each["n"], axis=0).groupby(["model", "method"]).mean()
+    overall = rows[rows["level"] == "all"]
+    rows = rows.copy()
+    rows.update(overall[["model", "method"]].join(means, on=["model", "method"]))
     return rows
 
 
@@ -121,6 +132,7 @@ def section(rows: pd.DataFrame, controls: pd.DataFrame | None) -> si.viz.Section
     reported = pd.DataFrame({"method": PAPER.keys(), "accuracy": [v / 100 for v in PAPER.values()]})
     about = {"model": "Llama-3.1-8B", "parameters": 8.03e9, "source": "paper", "tasks": 57}
     data = pd.concat([rows, reported.assign(level="all", **about)], ignore_index=True)
+    data = data.astype({"n": "Int64", "parameters": "int64"})
     means = data[data["level"] == "all"].sort_values("parameters", kind="stable")
     caption = (
         f"Means over {means['tasks'].iloc[0]} tasks, with 95% intervals. "

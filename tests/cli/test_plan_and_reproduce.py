@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import runpy
 from pathlib import Path
 
 import pandas as pd
@@ -163,3 +164,12 @@ def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path,
     }
     assert released.script("model_sizes", [*one, "--tasks=demo-plural"]) == 1
     assert released.script("model_sizes", [*one, "--add-to=results/size_controls.csv"]) == 1
+
+
+def test_an_earlier_mean_is_not_rounded_twice():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "analyses" / "model_sizes.py"))
+    stored = [0.0145, 0.7805, 0.3975]  # 1 of 69, 32 of 41, and their mean of 0.39749
+    rows = pd.DataFrame({"level": ["task", "task", "all"], "n": [69, 41, 110], "accuracy": stored})
+    rows = rows.assign(model="m", method="tuned", exact_accuracy=stored)
+    means = script["unrounded"](rows).iloc[-1][["accuracy", "exact_accuracy"]]
+    assert means.tolist() == pytest.approx([(1 / 69 + 32 / 41) / 2] * 2, abs=1e-12)
