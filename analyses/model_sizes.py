@@ -132,6 +132,7 @@ def section(rows: pd.DataFrame, controls: pd.DataFrame | None) -> si.viz.Section
     reported = pd.DataFrame({"method": PAPER.keys(), "accuracy": [v / 100 for v in PAPER.values()]})
     about = {"model": "Llama-3.1-8B", "parameters": 8.03e9, "source": "paper", "tasks": 57}
     data = pd.concat([rows, reported.assign(level="all", **about)], ignore_index=True)
+    data = data.drop(columns=["gap", "gap_low", "gap_high"])  # prompting has no one complement
     data = data.astype({"n": "Int64", "parameters": "int64"})
     means = data[data["level"] == "all"].sort_values("parameters", kind="stable")
     caption = (
