@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test test-all install
+.PHONY: demo quick test checks pytest test-all install
 
 demo: install
 	$(BIN)/site-interp demo
@@ -12,11 +12,15 @@ demo: install
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow"
 
-test: install
+test: checks pytest
+
+checks: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not extra"
 
 test-all: test
