@@ -30,7 +30,8 @@ _LARGEST_BLOCK = 2**25 - 2**16
 _PACKED_FOR_ROWS = 256
 _PACKED = "_site_interp_packed"
 # An older torch does not name the processor.
-_ON_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+_ON_INTEL = "Intel" in _PROCESSOR.get("cpu_name", "")
 
 # oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
 # that they meet, up to 1,024. They read these limits at their first product.
