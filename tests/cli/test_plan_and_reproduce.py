@@ -167,7 +167,7 @@ def test_the_figure_by_size_has_each_model_and_the_paper(model_folder, tmp_path,
 
 
 def test_an_earlier_mean_is_not_rounded_twice():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "analyses" / "model_sizes.py"))
+    script = runpy.run_path(str(released.ANALYSES / "model_sizes.py"))
     stored = [0.0145, 0.7805, 0.3975]  # 1 of 69, 32 of 41, and their mean of 0.39749
     rows = pd.DataFrame({"level": ["task", "task", "all"], "n": [69, 41, 110], "accuracy": stored})
     rows = rows.assign(model="m", method="tuned", exact_accuracy=stored)
