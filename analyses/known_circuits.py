@@ -1,12 +1,14 @@
 """How well does each attribution method find the circuits that are published for GPT-2 small?
 
-Each is scored by its AUROC against the published heads, by its faithfulness on other pairs, and by
-its seconds, so run it on an idle machine. Finished rows are kept in the run folder's
+On heads, each is scored by its AUROC against the published ones, and by its faithfulness on other
+pairs. On edges, it is scored by MIB's CPR and CMD, and by faithfulness and KL at each size. It is
+timed too, so run it on an idle machine. Finished rows are kept in the run folder's
 `known_circuits/`; delete that to time them again.
 """
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import time
 from dataclasses import dataclass
@@ -15,11 +17,14 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
+from scipy.integrate import trapezoid
 from scipy.stats import mannwhitneyu
 
 import site_interp as si
 from site_interp.cli import EngineOptions, run_script
 from site_interp.cli.outputs import RESULTS, Outputs
+from site_interp.files import write_atomically
+from site_interp.viz.charts import GREY, Panels, colours
 from site_interp.viz.export import contents
 
 FORMAT = 1
@@ -32,6 +37,10 @@ class Options(EngineOptions):
     """The published heads are those of this model."""
     circuits: tuple[Literal["ioi", "greater-than"], ...] = ("ioi", "greater-than")
     methods: tuple[str, ...] = ("integrated", "patch", "gradient", "gates", "random")
+    """patch is for heads alone."""
+    parts: tuple[Literal["heads", "edges"], ...] = ("heads", "edges")
+    steps: int = 200
+    """Of the gates on edges."""
     seeds: tuple[int, ...] = (0, 1, 2)
     """Each draws its own pairs."""
     pairs: int = 96
@@ -77,39 +86,122 @@ def measured(model: Any, options: Options, name: str, method: str, seed: int) ->
     }
 
 
+def measured_edges(
+    model: Any, options: Options, name: str, method: str, seed: int
+) -> dict[str, Any]:
+    circuit = si.CIRCUITS[name]
+    common: dict[str, Any] = {"metric": circuit.metric, "seed": seed, **options.engine()}
+    pairs = circuit.pairs(options.pairs, seed)
+    start = time.perf_counter()
+    ranking: Any
+    if method == "random":
+        origin: Any = si.Circuit([]).on(model).origin
+        draws = torch.Generator().manual_seed(seed)
+        ranking = si.EdgeScores(torch.rand(origin.graph.is_edge.shape, generator=draws), origin)
+    elif method == "gates":
+        ranking = si.find_circuit(model, pairs, size=1, steps=options.steps, **common).ranking
+    else:
+        ranking = si.attribute_edges(model, pairs, method=method, **common)
+    seconds = time.perf_counter() - start
+
+    held_out = circuit.pairs(options.held_out, f"{seed}/held out")
+    curve = signed = si.faithfulness(model, held_out, ranking, **common)
+    if ranking.scores.min() < 0:  # CPR takes the helpful edges first
+        ranks = ranking.scores.flatten().argsort().argsort().view_as(ranking.scores)
+        signed = si.faithfulness(model, held_out, si.EdgeScores(ranks, ranking.origin), **common)
+    shares = curve["k"] / len(ranking.order)
+    return {
+        "cpr": trapezoid(signed["faithfulness"], shares),
+        "cmd": trapezoid((1 - curve["faithfulness"]).abs(), shares),
+        "seconds": seconds,
+        "curve": curve[["k", "faithfulness", "kl"]].to_dict("list"),
+    }
+
+
+def all_rows(model: Any, options: Options, part: str) -> pd.DataFrame:
+    """Each is read from the run folder, or else measured and put there."""
+    methods = [method for method in options.methods if part == "heads" or method != "patch"]
+    measure = measured if part == "heads" else measured_edges
+    rows = []
+    for name, method, seed in itertools.product(options.circuits, methods, options.seeds):
+        key = [
+            options.model,
+            options.loading(),
+            options.pairs,
+            options.held_out,
+            name,
+            method,
+            seed,
+        ]
+        if part == "edges":
+            key += [part, options.steps]
+        stem = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+        path = options.run.expanduser() / "known_circuits" / f"{stem}.json"
+        if not path.exists():
+            found = measure(model, options, name, method, seed)
+            write_atomically(path, json.dumps({"format": FORMAT} | found))
+            print(f"{name}, {part} by {method}, seed {seed}: {found['seconds']:.0f} s", flush=True)
+        stored = json.loads(path.read_text())
+        if stored.pop("format") > FORMAT:
+            raise si.StorageError(f"{path} was written by a newer release.")
+        rows.append({"circuit": name, "method": method, "seed": seed} | stored)
+    return pd.DataFrame(rows)
+
+
 def main(options: Options) -> int:
     outputs = Outputs(options.out.expanduser(), "script", RESULTS, options.overwrite)
-    outputs.require_free([("known_circuits/" if options.folders else "") + "known_circuits.csv"])
+    names = [{"heads": "known_circuits", "edges": "known_edges"}[part] for part in options.parts]
+    outputs.require_free(
+        [(f"{name}/" if options.folders else "") + f"{name}.csv" for name in names]
+    )
     model = options.load(options.model)
-    rows = []
-    for name in options.circuits:
-        for method in options.methods:
-            for seed in options.seeds:
-                key = [
-                    options.model,
-                    options.loading(),
-                    options.pairs,
-                    options.held_out,
-                    name,
-                    method,
-                    seed,
-                ]
-                stem = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-                path = options.run.expanduser() / "known_circuits" / f"{stem}.json"
-                if not path.exists():
-                    found = {"format": FORMAT} | measured(model, options, name, method, seed)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    (part := path.with_suffix(".part")).write_text(json.dumps(found))
-                    part.replace(path)
-                    print(f"{name}, {method}, seed {seed}: AUROC {found['auroc']:.2f}", flush=True)
-                stored = json.loads(path.read_text())
-                if stored.pop("format") > FORMAT:
-                    raise si.StorageError(f"{path} was written by a newer release.")
-                rows.append({"circuit": name, "method": method, "seed": seed} | stored)
-    written = contents([section(pd.DataFrame(rows), options)], options.formats, options.folders)
+    sections = []
+    for part in options.parts:
+        draw = section if part == "heads" else edge_section
+        sections.append(draw(all_rows(model, options, part), options))
+    written = contents(sections, options.formats, options.folders)
     outputs.write(written)
     print(f"Wrote {len(written)} files to {options.out}")
     return 0
+
+
+def spread(values: pd.Series, form: str) -> str:
+    return f"{values.mean():{form}} ({values.min():{form}} to {values.max():{form}})"
+
+
+def edge_section(rows: pd.DataFrame, options: Options) -> si.viz.Section:
+    keys = ["circuit", "method"]
+    curves = pd.concat([pd.DataFrame(curve) for curve in rows["curve"]], keys=rows.index)
+    curves = rows[[*keys, "seed"]].join(curves.droplevel(1)).reset_index(drop=True)
+    means = curves.groupby([*keys, "k"], sort=False)[["faithfulness", "kl"]].mean()
+    about = (
+        f"{options.model}, {options.pairs} pairs, and {options.held_out} others to test. Means "
+        f"over {len(options.seeds)} seeds."
+    )
+    groups = rows.groupby(keys, sort=False)
+    areas = {
+        "CPR": groups["cpr"].agg(spread, ".2f"),
+        "CMD": groups["cmd"].agg(spread, ".3f"),
+        "Seconds": groups["seconds"].mean().map("{:.0f}".format),
+    }
+    cells = means["faithfulness"].map("{:.2f}; ".format) + means["kl"].map("{:.2f}".format)
+    by_area = si.viz.table(pd.DataFrame(areas), f"{about} Higher CPR and lower CMD are better.")
+    by_size = si.viz.table(cells.unstack(sort=False), f"Faithfulness; KL, by edges kept. {about}")
+    tables = {
+        "known_edges": dataclasses.replace(
+            by_area, data=rows.drop(columns="curve"), text_columns=2
+        ),
+        "known_edges_by_size": dataclasses.replace(by_size, data=curves, text_columns=2),
+    }
+    charts = {}
+    palette = colours(rows["method"]) | {"random": GREY}
+    for column, title in {"faithfulness": "Faithfulness", "kl": "KL"}.items():
+        panels = Panels(rows["circuit"], "Edges kept", title, height=240)
+        for (name, method), some in means.reset_index().groupby(keys, sort=False):
+            panels.add(name, method, x=some["k"], y=some[column], line_color=palette[method])
+        figure = panels.finish().update_xaxes(type="log", dtick=1).update_yaxes(showgrid=True)
+        charts[f"known_edges_{column}"] = si.viz.Chart(figure, about, curves)
+    return si.viz.Section("Known circuits, by edges", charts, tables, name="known_edges")
 
 
 def section(rows: pd.DataFrame, options: Options) -> si.viz.Section:
@@ -123,12 +215,10 @@ def section(rows: pd.DataFrame, options: Options) -> si.viz.Section:
     data = rows.drop(columns="scores")
     groups = data.groupby(["circuit", "method"], sort=False)
 
-    def spread(column: str, form: str) -> pd.Series:
-        return groups[column].agg(
-            lambda v: f"{v.mean():{form}} ({v.min():{form}} to {v.max():{form}})"
-        )
-
-    shown = {"AUROC": spread("auroc", ".3f"), "Published heads in as many": spread("found", ".3g")}
+    shown = {
+        "AUROC": groups["auroc"].agg(spread, ".3f"),
+        "Published heads in as many": groups["found"].agg(spread, ".3g"),
+    }
     for column in data.filter(like="faithfulness_"):
         shown[f"Faithfulness at {column.split('_')[1]}"] = (
             groups[column].mean().map("{:.2f}".format)

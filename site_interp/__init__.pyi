@@ -6,6 +6,13 @@ from . import viz as viz
 from .attribution.ablation import faithfulness as faithfulness
 from .attribution.attribute import attribute as attribute
 from .attribution.cards import pair_card as pair_card
+from .attribution.circuit import Circuit as Circuit
+from .attribution.circuit import EdgeScores as EdgeScores
+from .attribution.circuit_evaluation import CircuitResult as CircuitResult
+from .attribution.circuit_evaluation import evaluate_circuit as evaluate_circuit
+from .attribution.circuit_search import find_circuit as find_circuit
+from .attribution.edge_scores import attribute_edges as attribute_edges
+from .attribution.paths import patch_paths as patch_paths
 from .attribution.result import Attribution as Attribution
 from .data.loading import list_tasks as list_tasks
 from .data.loading import load_task as load_task

@@ -1,8 +1,13 @@
 """What only real checkpoints show. They are downloaded once."""
 
+import os
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import transformers as tf
+from scipy.integrate import trapezoid
 
 import site_interp as si
 from site_interp.models.identity import ModelIdentity
@@ -71,3 +76,36 @@ def test_smollm2_split_between_cpu_and_disk_gives_the_same_fit(smol):
     close(mine.checkpoints[2], whole.checkpoints[2], 1e-3)
     answers = [si.generate(model, ["walk"], mine, max_new_tokens=2) for model in (split, smol)]
     assert answers[0] == answers[1]
+
+
+@pytest.fixture
+def mib(paper_data):
+    """GPT-2, and MIB's pairs and scores, which lie beside the tasks' folder."""
+    folder = Path(os.environ["SITE_INTERP_DATA"]).parent
+    if not (folder / "circuits/ioi-eap-ig.json").exists():
+        pytest.skip("MIB's files are not there")
+    pairs = si.load_pairs(folder / "pairs/ioi-gpt2.csv", corrupt_column="corrupted_hard")
+    published = si.Circuit.load(folder / "circuits/ioi-eap-ig.json").ranking
+    return si.load_model("openai-community/gpt2"), pairs, published
+
+
+@pytest.mark.extra
+def test_gpt2s_edges_agree_with_mibs_published_scores(mib):
+    model, pairs, published = mib
+    edges = si.attribute_edges(model, pairs[:64], bos=True)
+    ours, theirs = (found.scores.flatten()[edges.order] for found in (edges, published))
+    correlation = np.corrcoef(ours, -theirs)[0, 1]
+    curve = si.faithfulness(model, pairs[64:112], edges)
+    cmd = trapezoid((1 - curve["faithfulness"]).abs(), curve["k"] / 32_491)
+    print(f"Correlation {correlation:.3f}, CMD {cmd:.3f}\n{curve}")
+    assert correlation >= 0.95 and cmd <= 0.03
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("bos", [True, False])
+def test_162_of_gpt2s_edges_do_ioi(mib, bos):
+    model, pairs, _ = mib
+    circuit = si.find_circuit(model, pairs[:64], size=162, bos=bos)
+    result = si.evaluate_circuit(model, pairs[64:112], circuit, draws=0, by_node=False)
+    print(result)
+    assert result.kl <= 0.15 and 0.85 <= result.faithfulness <= 1.1

@@ -11,10 +11,11 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Experiment
+from site_interp.attribution.circuit import EdgeScores
+from site_interp.attribution.circuit_evaluation import edge_curve
 from site_interp.attribution.result import Attribution, example_frame
 from site_interp.attribution.setup import Setup
 from site_interp.data.prompts import without_replacement
-from site_interp.data.task import Task
 from site_interp.edits.injection import highest
 from site_interp.engine.jobs import running
 from site_interp.engine.metrics import require_finite
@@ -24,7 +25,6 @@ from site_interp.errors import (
     OptionError,
     TaskError,
     require_count,
-    require_known,
 )
 from site_interp.progress import progress_bar
 
@@ -34,7 +34,7 @@ HeadSets = Bool[Tensor, "set layer head"]
 def faithfulness(
     model: TransformerBridge,
     pairs: Any,
-    ranking: Attribution | Float[Tensor, "layer head"],
+    ranking: Attribution | EdgeScores | Float[Tensor, "layer head"],
     *,
     ks: Iterable[int] | None = None,
     draws: int = 0,
@@ -49,22 +49,25 @@ def faithfulness(
     The clean prompts are run, and the MLPs are left to compute. `faithfulness` is
     (`metric` − none) / (all − none). It can pass 1, because some heads work against the answer.
 
+    With scores of edges, `k` counts edges and all others are cut, those of MLPs too. The result
+    then also has `kl`, and the standard errors `error` and `kl_error`.
+
     Args:
-        ranking: An attribution, or your own [layer, head] scores. Absolute values count.
-        ks: By default none, all, and about ten sizes between.
+        ranking: An attribution, scores of edges, or your own [layer, head] scores. Absolute
+            values count.
+        ks: By default none, all, and about ten sizes between. For edges, MIB's ten sizes.
         draws: Add `random`, the mean faithfulness of so many random rankings.
         options: metric, ablation, edit and the other options of `attribute` that say what is run.
             By default they are the attribution's, but for `limit`.
     """
     require_count("draws", draws, 0)
-    require_known(options, vars(Setup()).keys() - {"direction"}, "faithfulness")
-    start = ranking.setup if isinstance(ranking, Attribution) else Setup()
-    start = dataclasses.replace(start, limit=None)
-    if not isinstance(pairs, Task):
-        start = dataclasses.replace(start, n_shots=None, template=None)
-    setup = dataclasses.replace(start, **options, direction="noising")
     if ks is not None and not isinstance(ks, Iterable):
         raise OptionError(f"ks must be a list of sizes, not {ks!r}.")
+    if isinstance(ranking, EdgeScores):
+        with running(model, token_budget, progress):
+            return edge_curve(model, pairs, ranking, ks, draws, options)
+    start = ranking.setup if isinstance(ranking, Attribution) else Setup()
+    setup = start.for_test(pairs, options, "faithfulness")
     with running(model, token_budget, progress):
         scores = head_scores(model, ranking)
         total = scores.numel()
@@ -133,7 +136,9 @@ def head_scores(model: TransformerBridge, ranking: Any) -> Float[Tensor, "layer 
     try:
         scores = torch.as_tensor(getattr(ranking, "heads", ranking)).detach().cpu().float()
     except (TypeError, ValueError, RuntimeError):
-        raise OptionError("ranking must be an attribution, or scores as [layer, head].") from None
+        raise OptionError(
+            "ranking must be an attribution, scores of edges, or scores as [layer, head]."
+        ) from None
     shape = [model.cfg.n_layers, model.cfg.n_heads]
     if list(scores.shape) != shape:
         raise ModelMismatchError(

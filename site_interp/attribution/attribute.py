@@ -20,23 +20,21 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.attribution.batch import Batch, Experiment
 from site_interp.attribution.estimates import WHOLE_PROMPT, Scores, Table, by_gradient, by_patching
 from site_interp.attribution.gates import by_gates
-from site_interp.attribution.result import Attribution, component_frame, example_frame
+from site_interp.attribution.positions import Position, with_marks
+from site_interp.attribution.result import Attribution, component_frame
 from site_interp.attribution.setup import Setup, unpatched_runs, warn_if_all_zero, warn_if_unsuited
-from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import TemplateLike
 from site_interp.edits.injection import highest
 from site_interp.edits.interventions import Intervention
 from site_interp.engine.jobs import running
 from site_interp.engine.metrics import Metric, require_finite
 from site_interp.engine.token_budget import within_memory
-from site_interp.errors import OptionError, require_choice, require_count, require_flag
+from site_interp.errors import OptionError, require_choice, require_count
 from site_interp.progress import progress_bar
 
 METHODS = ("patch", "gradient", "integrated", "gates")
 
 SHOWN_HEADS = 10
-
-_EXAMPLES = 3
 
 Chosen = Bool[Tensor, "layer component"]
 
@@ -49,7 +47,7 @@ def attribute(
     metric: str | Metric | None = None,
     ablation: str = "resample",
     direction: str = "noising",
-    by_position: bool = False,
+    by_position: bool | str = False,
     edit: Intervention | None = None,
     points: int = 3,
     candidates: int | None = None,
@@ -87,7 +85,8 @@ def attribute(
             (tokens), `plain` (the clean run's logits) and `examples` (the pairs).
         ablation: `resample` takes the corrupt run's value, `mean` the clean runs' mean, `zero` 0.
         direction: `denoising` runs the corrupt prompt with the clean value, and scores the gain.
-        by_position: Also score each position by itself. All prompts must have one length.
+        by_position: Also score each position by itself: all of them where the prompts have one
+            length, and else those that the pairs name. `"named"` always takes the named ones.
         edit: Run under it. With no corrupt prompts, the corrupt run is the one without the edit,
             so the scores say which components the edit works through.
         limit: Use only the first pairs. By default all, or 50 items of a task.
@@ -102,7 +101,8 @@ def attribute(
         method = "integrated"
     require_choice("method", method, METHODS)
     warn_if_unsuited(method, ablation)
-    require_flag("by_position", by_position)
+    if by_position not in (True, False, "named"):
+        raise OptionError(f'by_position must be True, False or "named", not {by_position!r:.40}.')
     require_count("points", points)
     require_count("candidates", candidates, 0, optional=True)
     require_count("steps", steps, 2)
@@ -126,7 +126,11 @@ def attribute(
     )
     with running(model, token_budget, progress):
         experiment, listed = setup.experiment(model, pairs)
-        n_positions = _common_length(experiment, listed) if by_position else 0
+        prompter = setup.prompter(model, pairs)
+        positions: list[Position] = []
+        if by_position:
+            experiment, positions = with_marks(experiment, listed, prompter, by_position == "named")
+        n_positions = len(positions)
         runs = unpatched_runs(model, experiment, listed, check)
         if method == "gates":
             scores, errors = by_gates(model, experiment, steps, seed)
@@ -135,7 +139,7 @@ def attribute(
             scores, errors = _effects(model, experiment, everything, n_positions)
         else:
             points = 0 if method == "gradient" else points  # with none, it is read at the base run
-            scores, errors = _over_pairs(
+            scores, errors = over_pairs(
                 model, experiment, "Estimating", by_gradient, points, n_positions
             )
         if method == "patch":
@@ -149,25 +153,11 @@ def attribute(
 
     if method != "gates":
         warn_if_all_zero(scores, runs)
-    prompter = setup.prompter(model, pairs)
-    placed = None
-    if by_position:
-        tokens = prompter.pieces(experiment.cases[0].clean)
-        placed = _position_frame(tokens, scores, errors, effects, effect_errors)
-    return Attribution(
-        heads=scores[WHOLE_PROMPT, :, :-1].clone(),
-        mlps=scores[WHOLE_PROMPT, :, -1].clone(),
-        head_errors=errors[WHOLE_PROMPT, :, :-1].clone(),
-        mlp_errors=errors[WHOLE_PROMPT, :, -1].clone(),
-        effects=effects[WHOLE_PROMPT].clone(),
-        effect_errors=effect_errors[WHOLE_PROMPT].clone(),
-        method=method,
-        metric=experiment.metric.name,
-        runs=runs,
-        examples=example_frame(experiment.cases[:_EXAMPLES], prompter),
-        by_position=placed,
-        setup=setup,
-    )
+    tables = scores, errors, effects, effect_errors
+    found = Attribution._of(tables, method, experiment, runs, setup, prompter)
+    if not by_position:
+        return found
+    return dataclasses.replace(found, by_position=_position_frame(positions, *tables))
 
 
 def with_effects(
@@ -186,9 +176,9 @@ def with_effects(
     )
 
 
-def _position_frame(tokens: list[str], *tables: Table) -> pd.DataFrame:
-    frames = [component_frame(*(table[1 + i] for table in tables)) for i in range(len(tokens))]
-    frame = pd.concat(frames, keys=list(enumerate(tokens)), names=["position", "token"])
+def _position_frame(positions: list[Position], *tables: Table) -> pd.DataFrame:
+    frames = [component_frame(*(table[1 + i] for table in tables)) for i in range(len(positions))]
+    frame = pd.concat(frames, keys=positions, names=["position", "token"])
     return frame.reset_index(["position", "token"]).reset_index(drop=True)
 
 
@@ -211,13 +201,13 @@ def _effects(
     """Exact effects and their errors, in tables of so many `places`. NaN where not patched."""
     tables = torch.full((2, n_places or 1 + n_positions, *chosen.shape), math.nan)
     if chosen.any():
-        found = _over_pairs(model, experiment, "Patching", by_patching, chosen, n_positions)
+        found = over_pairs(model, experiment, "Patching", by_patching, chosen, n_positions)
         tables[:, : 1 + n_positions] = torch.stack(found).where(chosen, math.nan)
     return tables[0], tables[1]
 
 
 @within_memory
-def _over_pairs(
+def over_pairs(
     model: TransformerBridge,
     experiment: Experiment,
     label: str,
@@ -245,15 +235,3 @@ def _mean_and_error(parts: Iterable[Scores]) -> tuple[Table, Table]:
     mean = require_finite(total / count)
     variance = (squares / count - mean.square()).clamp(min=0) / (count - 1)
     return mean.float(), variance.sqrt().float()
-
-
-def _common_length(experiment: Experiment, pairs: Pairs) -> int:
-    length = len(experiment.cases[0].clean)
-    sides = ("clean", "corrupt") if experiment.ablation == "resample" else ("clean",)
-    lengths = [{len(getattr(case, side)) for side in sides} for case in experiment.cases]
-    if others := [i for i, found in enumerate(lengths) if found != {length}]:
-        raise OptionError(
-            f"Scores by position need prompts of one length. The first has {length} tokens, and "
-            f"there is another length in {pairs.named(others)}."
-        )
-    return length

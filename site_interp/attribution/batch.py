@@ -4,6 +4,8 @@ Up to their first difference the two prompts have the same activations, so those
 once and never patched. A run that replaces nothing below some block starts at that block.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -16,18 +18,19 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.attribution.cases import Case, chunks
-from site_interp.attribution.metrics import PairMetric
 from site_interp.edits.batch import Placed, TokenMap
 from site_interp.edits.interventions import Intervention
+from site_interp.engine.cases import Case, chunks
+from site_interp.engine.pair_metrics import PairMetric
 from site_interp.engine.rows import Logits, Reading, Row, Variants, advance
 from site_interp.engine.token_budget import current_budget
 from site_interp.engine.tree import PrefixTree, tree_size
 from site_interp.models.bridges import last_mlp_only_at, skipping_blocks
 from site_interp.models.hook_points import BLOCK_IN, HEADS, MLP_OUT, NamedHook, hook_name, hooked
+from site_interp.models.wiring import Key, Wiring
 
 COMPONENT_POINTS = (HEADS, MLP_OUT)
-Values = dict[tuple[int, str], Float[Tensor, "token part width"]]
+Values = dict[Key, Float[Tensor, "token part width"]]
 """By layer and point, a row for each token. A part is a head; other points have one part."""
 
 
@@ -54,6 +57,18 @@ class Experiment:
     """Under which the `clean` and the `corrupt` prompts run."""
     means: Values = field(default_factory=dict)
     """For mean ablation, a row for each of `Batch.kinds`."""
+    wiring: Wiring | None = None
+    """Where edges are replaced, and not components. It says which values a run keeps."""
+
+    @property
+    def direction(self) -> int:
+        """A score is how much worse noising makes the metric, or how much better denoising does."""
+        return self.metric.sign * (-1 if self.base == "clean" else 1)
+
+    @property
+    def has_two_inputs(self) -> bool:
+        """Whether the replacements come from other prompts."""
+        return self.ablation == "resample" and self.cases[0].pair.corrupt is not None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -168,35 +183,41 @@ class Batch:
                     token = torch.from_numpy(last_token[case_of[run]] + after.ravel())
                     after_prompt = after + self._given[case_of[reading.tokens.variant]]
                     hooks = edit.hooks(TokenMap(np.zeros_like(after), after_prompt))
+                    if self.experiment.wiring:
+                        self.experiment.wiring.require_room_for(hooks)
                     yield BatchPass(reading, torch.from_numpy(run), token, Placed(token), hooks)
             done += count
 
-    def unpatched(self, side: str, points: Sequence[str] = ()) -> Unpatched:
-        """One side's run, with its tokens' values at some points."""
+    def unpatched(self, side: str, *, keeps: bool = False, entries: bool = False) -> Unpatched:
+        """One side's run. It `keeps` the values that can be replaced, and the blocks' `entries`."""
         size = int((self._lengths[side] - self._starts).sum())
         values: Values = {}
         logits: dict[int, Tensor] = {}
 
-        def keep(key: tuple[int, str], one_pass: BatchPass, x: Tensor, hook: Any) -> None:
+        def keep(one_pass: BatchPass, key: Key, x: Tensor, hook: Any = None) -> None:
             x = by_part(x)
             if key not in values:
                 values[key] = x.new_empty(size, *x.shape[1:])
             values[key][one_pass.placed.on(x)] = x
 
+        def hooks(one_pass: BatchPass, points: Sequence[str]) -> list[NamedHook]:
+            keys = itertools.product(range(self.model.cfg.n_layers), points)
+            return [(hook_name(*key), partial(keep, one_pass, key)) for key in keys]
+
+        wiring = self.experiment.wiring
         for one_pass in self.passes(side, range(len(self.cases))):
-            before: list[NamedHook] = []  # a block's input is kept as it is before any edit
-            after: list[NamedHook] = []
-            for layer in range(self.model.cfg.n_layers):
-                for point in points:
-                    hooks = before if point == BLOCK_IN else after
-                    hooks.append((hook_name(layer, point), partial(keep, (layer, point), one_pass)))
+            before = hooks(one_pass, [BLOCK_IN]) if entries else []  # as it is before any edit
+            after = hooks(one_pass, COMPONENT_POINTS) if keeps else []
+            if keeps and wiring:
+                after = wiring.hooks(partial(keep, one_pass))
             logits.update(zip(one_pass.reading.items, one_pass.logits(after, before), strict=True))
         return Unpatched(torch.stack([logits[i] for i in range(len(self.cases))]), values)
 
     @cached_property
     def own(self) -> Unpatched:
-        """The base run, with its components' values and each block's input."""
-        return self.unpatched(self.base, (*COMPONENT_POINTS, BLOCK_IN))
+        """The base run, with its components' values and each block's input. Edges need none."""
+        keeps = self.experiment.wiring is None
+        return self.unpatched(self.base, keeps=keeps, entries=keeps)
 
     @cached_property
     def _partners(self) -> Int[Tensor, " token"]:
@@ -213,12 +234,14 @@ class Batch:
     def _other(self) -> Unpatched:
         """The other prompts' run, with its values lined up with the base tokens."""
         side = "corrupt" if self.base == "clean" else "clean"
-        logits, values = self.unpatched(side, COMPONENT_POINTS)
+        logits, values = self.unpatched(side, keeps=True)
         starts = torch.from_numpy(self._starts)
         sizes = torch.from_numpy(self._lengths[side]) - starts
         row_of_place_0 = sizes.cumsum(0) - sizes - starts
         rows = Placed((row_of_place_0[self.owner] + self._partners).where(self._partners >= 0, 0))
-        return Unpatched(logits, {key: x[rows.on(x)] for key, x in values.items()})
+        for key, x in values.items():
+            values[key] = x[rows.on(x)]
+        return Unpatched(logits, values)
 
     @cached_property
     def source(self) -> Values:
@@ -228,9 +251,8 @@ class Batch:
         if self.experiment.ablation == "mean":
             kinds = Placed(self.kinds)
             return {key: x[kinds.on(x)] for key, x in self.experiment.means.items()}
-        cfg = self.model.cfg
         zero = torch.zeros(1, 1, 1, device=self.tree.device).expand(len(self.owner), 1, 1)
-        return {(layer, point): zero for layer in range(cfg.n_layers) for point in COMPONENT_POINTS}
+        return defaultdict(lambda: zero)
 
     @property
     def replaceable(self) -> Bool[Tensor, " token"]:
@@ -245,7 +267,19 @@ class Batch:
 
     def prepare(self) -> None:
         """Make the unpatched runs now. Inside another pass they would overwrite its tokens."""
-        _ = self.own, self.source
+        _ = self.source
+        if self.experiment.wiring is None or self.experiment.metric.reads_clean_logits:
+            _ = self.own
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether no block may be skipped, as a later hook may use what an earlier one has seen."""
+        return self._edits[self.base].needs_rows
+
+    def marked(self, place: int) -> Bool[Tensor, " token"]:
+        """The tokens at one of the places that are scored apart."""
+        pairs = zip(self.owner.tolist(), self.position.tolist(), strict=True)
+        return torch.tensor([position in self.cases[i].marks[place] for i, position in pairs])
 
     def metric(self, logits: Logits, cases: Sequence[int]) -> Float[Tensor, " case"]:
         metric = self.experiment.metric
@@ -273,7 +307,7 @@ class Batch:
         device = self.tree.device
         weights = weights.to(device) * self.replaceable[one_pass.token, None, None].to(device)
 
-        def move(key: tuple[int, str], weight: Tensor, x: Tensor, hook: Any) -> Tensor:
+        def move(key: Key, weight: Tensor, x: Tensor, hook: Any) -> Tensor:
             live = by_part(x).float()
             start = one_pass.of(self.own.values[key]).to(live) if pinned else live
             delta = one_pass.of(self.source[key]).to(live) - start
@@ -292,17 +326,17 @@ class Batch:
     def patched(
         self,
         masks: Bool[Tensor, "variant layer component"],
-        positions: Int[Tensor, " variant"] | None = None,
+        tokens: Bool[Tensor, " token"] | None = None,
         read: Callable[[Logits, Sequence[int]], Tensor] | None = None,
     ) -> Float[Tensor, "variant case"]:
         """The metric, or what `read` gives, with each variant's components replaced.
 
-        They are replaced at every token, or only at the variant's position.
+        They are replaced at every token, or only at those `tokens`.
         """
         found = torch.zeros(len(masks), len(self.cases), dtype=torch.float64)
         self.prepare()
         first_blocks = masks.any(2).int().argmax(1)
-        if self._edits[self.base].needs_rows:  # a later hook may use what an earlier one has seen
+        if self.runs_whole:
             first_blocks[:] = 0
         for block in first_blocks.unique().tolist():
             members = (first_blocks == block).nonzero().flatten()
@@ -312,9 +346,8 @@ class Batch:
             for one_pass in self.passes(self.base, runs):
                 variant = members[one_pass.run % len(members)]
                 weights = masks[variant]
-                if positions is not None:
-                    is_there = self.position[one_pass.token] == positions[variant]
-                    weights = weights & is_there[:, None, None]
+                if tokens is not None:
+                    weights = weights & tokens[one_pass.token, None, None]
                 hooks = self.blending_hooks(one_pass, weights, used=used)
                 logits = self._logits_from(block, one_pass, hooks)
                 if cases := one_pass.reading.items:

@@ -15,12 +15,13 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.ablation import head_scores
 from site_interp.attribution.batch import COMPONENT_POINTS, Experiment
-from site_interp.attribution.metrics import answer_weights
+from site_interp.attribution.positions import token_at
 from site_interp.attribution.result import Attribution
 from site_interp.data.heads import SCORE_NAMES, PairCard, head_name, parse_head
 from site_interp.data.prompts import without_replacement
 from site_interp.edits.interventions import Intervention
 from site_interp.engine.jobs import running
+from site_interp.engine.pair_metrics import answer_weights
 from site_interp.engine.passes import StopPass
 from site_interp.errors import ModelError, OptionError, require_count
 from site_interp.models.architecture import input_device
@@ -43,8 +44,12 @@ def pair_card(
     head: str | tuple[int, int],
     *,
     pair: int = 0,
+    position: str | int = -1,
 ) -> PairCard:
-    """The card of a head, such as `L9H9`, with its attention on the pair of that number, from 0."""
+    """The card of a head, such as `L9H9`, with its attention on the pair of that number, from 0.
+
+    The attention is from the token at `position`: a number, or a name that the pairs give.
+    """
     require_count("pair", pair, 0)
     layer, index = parse_head(head, *head_scores(model, found).shape)
     with running(model):
@@ -55,10 +60,12 @@ def pair_card(
         prompter = setup.prompter(model, pairs)
         prompt = experiment.cases[pair].clean
         given = experiment.cases[pair].given
-        weights = _pattern(model, prompt, layer, setup.edit, given)[index, -1]
+        query = token_at(position, listed, pair, prompt, prompter)
+        weights = _pattern(model, prompt, layer, setup.edit, given)[index, query]
+        pieces = prompter.pieces(prompt)
         attention = {
             "position": range(len(prompt)),
-            "token": prompter.pieces(prompt),
+            "token": pieces,
             "weight": weights,
         }
         return PairCard(
@@ -69,6 +76,9 @@ def pair_card(
             scored_by=f"{SCORE_NAMES[found.method]}, {found.metric}",
             effect=found.effects[layer, index].item(),
             attention=pd.DataFrame(attention),
+            attention_from="the last token"
+            if position == -1
+            else f"{pieces[query]!r} at {position}",
             direct=_direct_effects(experiment, layer, index),
             kinds=_kinds(model, prompter, layer, index),
         )

@@ -9,7 +9,7 @@ from site_interp.errors import OptionError
 
 WHOLE_PROMPT = 0
 Scores = Float[Tensor, "case place layer component"]
-"""Place 0 is the whole prompt. Where scores are by position, place 1 + p is position p."""
+"""Place 0 is the whole prompt. Where scores are by position, place 1 + p is the p-th of those."""
 Table = Float[Tensor, "place layer component"]
 """The mean of `Scores` over the cases, or its standard error."""
 
@@ -22,10 +22,10 @@ def by_patching(batch: Batch, chosen: Bool[Tensor, "layer component"], n_positio
     masks[torch.arange(len(layers)), layers, components] = True
     before = batch.metric(batch.own.logits, range(len(batch.cases))).cpu().double()
     scores[:, WHOLE_PROMPT, layers, components] = (batch.patched(masks) - before).T
-    for position in range(int(batch.position.min()), n_positions):
-        after = batch.patched(masks, torch.full_like(layers, position))
-        scores[:, 1 + position, layers, components] = (after - before).T
-    return scores * _direction(batch)
+    for place in range(n_positions):
+        if (tokens := batch.marked(place)).any():
+            scores[:, 1 + place, layers, components] = (batch.patched(masks, tokens) - before).T
+    return scores * batch.experiment.direction
 
 
 def by_gradient(batch: Batch, points: int, n_positions: int) -> Scores:
@@ -49,17 +49,13 @@ def by_gradient(batch: Batch, points: int, n_positions: int) -> Scores:
 
     scores = torch.zeros(len(batch.cases), 1 + n_positions, *shape, dtype=torch.float64)
     scores[:, WHOLE_PROMPT].index_add_(0, batch.owner, total)
-    if n_positions:
-        scores[batch.owner, 1 + batch.position] = total
-    return scores * _direction(batch)
+    for place in range(n_positions):
+        tokens = batch.marked(place)
+        scores[:, 1 + place].index_add_(0, batch.owner[tokens], total[tokens])
+    return scores * batch.experiment.direction
 
 
 def differentiable(values: Tensor) -> Tensor:
     if not values.requires_grad:
         raise OptionError('This metric has no gradient. Use method="patch" (--method patch).')
     return values
-
-
-def _direction(batch: Batch) -> int:
-    """A score is how much worse noising makes the metric, or how much better denoising does."""
-    return batch.experiment.metric.sign * (-1 if batch.base == "clean" else 1)

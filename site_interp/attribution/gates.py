@@ -7,8 +7,8 @@ too. Since k is new at each step, one fit ranks the components for every size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -47,22 +47,13 @@ def by_gates(
     so the error is that of such a sum.
     """
     layers, components = experiment.shape
-    if _nothing_differs(experiment):
-        raise TaskError("What replaces each component is what it had, so there is nothing to fit.")
-
-    count = len(experiment.cases)
-    only_batch = None  # which is kept, where all the pairs fit into one
+    require_difference(experiment)
 
     def parts(step: int) -> Iterator[_Part]:
-        """The token budget decides how a step's pairs are batched, and never which they are."""
         name = f"gates/step/{step}"
         budget = (layers * components - 1) ** uniforms(1, seed, f"{name}/k")[0]
-        numbers = without_replacement(count, min(count, _PAIRS_A_STEP), seed, name)
-        if only_batch is not None:
-            yield from _parts(only_batch, numbers, budget)
-            return
-        for batch in experiment.batches([experiment.cases[i] for i in numbers]):
-            yield from _parts(batch, range(len(batch.cases)), budget)
+        for batch, numbers in draw(name):
+            yield from _parts(batch, numbers, budget)
 
     def hooks(params: Params, part: _Part) -> list[NamedHook]:
         gates = gates_summing_to(params["scores"][None], part.budget)[0]
@@ -74,9 +65,7 @@ def by_gates(
         values = differentiable(part.batch.metric(part.one_pass.reading.logits().float(), ended))
         return (values - part.wanted[ended]).abs().sum() / _PAIRS_A_STEP
 
-    with closing(experiment.batches()) as batches:
-        if experiment.fits_one_batch:
-            only_batch = next(batches)
+    with drawn_batches(experiment, _PAIRS_A_STEP, seed) as draw:
         fitted = optimize_hooks(
             model,
             params={"scores": torch.zeros(layers, components)},
@@ -101,6 +90,35 @@ def _parts(batch: Batch, numbers: Sequence[int], budget: float) -> Iterator[_Par
     wanted = batch.metric(batch.clean_logits, range(len(batch.cases)))
     for one_pass in batch.passes(batch.base, numbers, gradients=True):
         yield _Part(batch, one_pass, budget, wanted)
+
+
+@contextmanager
+def drawn_batches(
+    experiment: Experiment, size: int, seed: int
+) -> Iterator[Callable[[str], Iterator[tuple[Batch, Sequence[int]]]]]:
+    """A function that draws so many pairs for a step, as batches and the pairs' numbers in each.
+
+    The token budget decides how they are batched, and never which they are. Where all the pairs
+    fit into one batch, that one is kept.
+    """
+    count = len(experiment.cases)
+
+    def draw(step: str) -> Iterator[tuple[Batch, Sequence[int]]]:
+        numbers = without_replacement(count, min(count, size), seed, step)
+        if only_batch is not None:
+            yield only_batch, numbers
+            return
+        for batch in experiment.batches([experiment.cases[i] for i in numbers]):
+            yield batch, range(len(batch.cases))
+
+    with closing(experiment.batches()) as batches:
+        only_batch = next(batches) if experiment.fits_one_batch else None
+        yield draw
+
+
+def require_difference(experiment: Experiment) -> None:
+    if _nothing_differs(experiment):
+        raise TaskError("What replaces each component is what it had, so there is nothing to fit.")
 
 
 def _nothing_differs(experiment: Experiment) -> bool:

@@ -9,14 +9,17 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from site_interp import display
-from site_interp.attribution.cases import Case
+from site_interp.attribution.batch import Experiment
+from site_interp.attribution.estimates import WHOLE_PROMPT, Table
 from site_interp.attribution.setup import Setup
 from site_interp.data.heads import head_name, score_columns
 from site_interp.data.pairs import Answers, Pair, each_of
+from site_interp.engine.cases import Case
 from site_interp.errors import OptionError, require_count
 from site_interp.models.tokens import Prompter
 
 _LISTED = 3
+_EXAMPLES = 3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,9 +47,39 @@ class Attribution:
     examples: pd.DataFrame
     """The first pairs: `clean`, `corrupt`, `answer`, `wrong`, and the tokens that were `scored`."""
     by_position: pd.DataFrame | None
-    """If asked for: `to_frame`'s columns for each `position`, with the first pair's `token`."""
+    """If asked for: `to_frame`'s columns for each `position`, with the first pair's `token`.
+
+    A position is a number, or a name.
+    """
     setup: Setup
     """The options that it was made with, which `faithfulness` takes too."""
+
+    @classmethod
+    def _of(
+        cls,
+        tables: Sequence[Table],
+        method: str,
+        experiment: Experiment,
+        runs: pd.DataFrame,
+        setup: Setup,
+        prompter: Prompter,
+    ) -> "Attribution":
+        """From the scores, the effects, and each one's errors after it."""
+        scores, errors, effects, effect_errors = (table[WHOLE_PROMPT].clone() for table in tables)
+        return cls(
+            heads=scores[:, :-1].clone(),
+            mlps=scores[:, -1].clone(),
+            head_errors=errors[:, :-1].clone(),
+            mlp_errors=errors[:, -1].clone(),
+            effects=effects,
+            effect_errors=effect_errors,
+            method=method,
+            metric=experiment.metric.name,
+            runs=runs,
+            examples=example_frame(experiment.cases[:_EXAMPLES], prompter),
+            by_position=None,
+            setup=setup,
+        )
 
     @property
     def patched(self) -> Bool[Tensor, "layer component"]:

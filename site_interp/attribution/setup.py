@@ -5,30 +5,35 @@ import inspect
 import itertools
 import traceback
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.attribution.batch import COMPONENT_POINTS, Experiment, Values
-from site_interp.attribution.cases import Case, as_pairs, encoded, encoded_items
-from site_interp.attribution.metrics import PairMetric, answer_weights
+from site_interp.attribution.batch import Experiment, Values
 from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import Template, TemplateLike
 from site_interp.data.task import Task
 from site_interp.edits.batch import Placed
 from site_interp.edits.interventions import Intervention, check_edits, template_of
+from site_interp.engine.cases import as_pairs, encoded, encoded_items
 from site_interp.engine.metrics import Metric, require_finite
-from site_interp.engine.rows import Logits
+from site_interp.engine.pair_metrics import PairMetric, behaviour
 from site_interp.engine.token_budget import within_memory
-from site_interp.errors import OptionError, TaskWarning, require_choice, require_count, require_flag
+from site_interp.errors import (
+    OptionError,
+    TaskWarning,
+    require_choice,
+    require_count,
+    require_flag,
+    require_known,
+)
 from site_interp.models.hook_points import MLP_OUT, activation_shape
 from site_interp.models.tokens import Prompter
+from site_interp.models.wiring import Wiring
 from site_interp.settings import Recipe
 from site_interp.user_code import takes
 
@@ -62,6 +67,19 @@ class Setup:
         if self.direction == "denoising" and self.ablation != "resample":
             raise OptionError("Denoising runs the corrupt prompts, so its ablation is resample.")
 
+    @classmethod
+    def of(cls, options: dict[str, Any], owner: str) -> "Setup":
+        require_known(options, list(vars(cls())), owner)
+        return cls(**options)
+
+    def for_test(self, source: Any, options: dict[str, Any], owner: str) -> "Setup":
+        """For running the clean prompts of other pairs, with these options changed."""
+        require_known(options, [name for name in vars(self) if name != "direction"], owner)
+        start: dict[str, Any] = {"limit": None, "direction": "noising"}
+        if not isinstance(source, Task):
+            start.update(n_shots=None, template=None)
+        return dataclasses.replace(self, **start | options)
+
     def prompter(self, model: TransformerBridge, source: Any) -> Prompter:
         """Pairs are used as they are written, so only a task's prompts have a template."""
         template = template_of([self.edit], self.template) or Template()
@@ -72,7 +90,9 @@ class Setup:
             raise OptionError("template and n_shots are for a task. Pairs are used as written.")
         return Prompter(model, Template(bos=bos))
 
-    def experiment(self, model: TransformerBridge, source: Any) -> tuple[Experiment, Pairs]:
+    def experiment(
+        self, model: TransformerBridge, source: Any, wiring: Wiring | None = None
+    ) -> tuple[Experiment, Pairs]:
         """Use it inside `running`."""
         check_edits([self.edit], model, self.allow_other_model)
         activation_shape(model, MLP_OUT, range(model.cfg.n_layers))  # refuses a model without it
@@ -95,7 +115,7 @@ class Setup:
         metric.try_on(model, cases)
         base = "clean" if self.direction == "noising" else "corrupt"
         edits = {"clean": self.edit, "corrupt": self.edit if has_corrupt else None}
-        experiment = Experiment(model, cases, metric, self.ablation, base, edits)
+        experiment = Experiment(model, cases, metric, self.ablation, base, edits, wiring=wiring)
         if self.ablation == "mean":
             experiment = dataclasses.replace(experiment, means=_means(model, experiment))
         return experiment, pairs
@@ -110,7 +130,7 @@ def _means(model: TransformerBridge, experiment: Experiment) -> Values:
     for batch in experiment.batches():
         counts += torch.bincount(batch.kinds, minlength=longest)
         kinds = Placed(batch.kinds)
-        for key, x in batch.unpatched("clean", COMPONENT_POINTS).values.items():
+        for key, x in batch.unpatched("clean", keeps=True).values.items():
             if key not in sums:
                 sums[key] = x.new_zeros(longest, *x.shape[1:], dtype=torch.float32)
             sums[key].index_add_(0, kinds.on(x), x.float())
@@ -133,8 +153,8 @@ def unpatched_runs(
         logits = {side: batch.unpatched(side).logits for side in sides}
         for side in sides:
             metric = experiment.metric(logits[side], batch.cases, logits["clean"])
-            behaviour = _behaviour(logits[side], batch.cases, has_wrong)
-            found[side].append(torch.stack([metric, *behaviour]).cpu())
+            shown = behaviour(logits[side], batch.cases, has_wrong)
+            found[side].append(torch.stack([metric, *shown]).cpu())
     runs = {side: require_finite(torch.cat(parts, dim=1)) for side, parts in found.items()}
 
     _, strength, shown = runs["clean"]
@@ -174,20 +194,6 @@ def warn_if_unsuited(method: str, ablation: str) -> None:
             "integrated shrinks all components at once, which the model's norms then undo. Its "
             "scores under zero ablation can be far off: use patch or gradient."
         )
-
-
-def _behaviour(
-    logits: Logits, cases: Sequence[Case], has_wrong: bool
-) -> tuple[Float[Tensor, " case"], Tensor]:
-    """How strongly each run gives an answer, and whether it does."""
-    answers = answer_weights([case.answers for case in cases], logits)
-    if not has_wrong:
-        likeliest = logits.argmax(-1, keepdim=True)
-        shown = answers.gather(1, likeliest)[:, 0] > 0
-        return (logits.softmax(-1) * (answers > 0)).sum(-1), shown.float()
-    wrongs = answer_weights([case.wrongs for case in cases], logits)
-    difference = (logits * (answers - wrongs)).sum(-1)
-    return difference, (difference > 0).float()
 
 
 def _where(mask: Tensor) -> list[int]:

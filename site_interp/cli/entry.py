@@ -24,7 +24,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn, TypedDict, TypeVar, get
 import tyro
 from tyro.conf import Suppress
 
-from site_interp.cli import answers, attribute, describe, fit, heads, study
+from site_interp.cli import answers, attribute, circuit, describe, fit, heads, study
 from site_interp.cli.options import (
     EngineOptions,
     PromptOptions,
@@ -46,6 +46,7 @@ _COMMANDS: dict[str, Any] = {
     "inspect": describe.Inspect,
     "heads": heads.Heads,
     "attribute": attribute.Attribute,
+    "circuit": circuit.Circuit,
     "study": study.Study,
     "reproduce": study.Reproduce,
     "sweep": study.Sweep,

@@ -16,6 +16,7 @@ SCORE_NAMES = {
     "gradient": "gradient estimate",
     "integrated": "integrated gradient",
     "gates": "gate score",
+    "paths": "path effect",
 }
 """What each method of attribution gives."""
 SCORE_MEANINGS = {
@@ -25,6 +26,8 @@ SCORE_MEANINGS = {
     "are replaced together. It ranks well, but it is not the exact effect: it can be several "
     "times as large, or of the other sign.",
     "gates": "How early this component is kept when only a few can be. It has no sign or unit.",
+    "paths": "How much worse the metric gets when only the chosen readers get this component's "
+    "replacement, and all others what it gives now.",
 }
 
 
@@ -100,7 +103,8 @@ class PairCard:
     effect: float = math.nan
     """The exact effect of replacing the head, if it was patched."""
     attention: "pd.DataFrame"
-    """Each `position` and `token` of a clean prompt, with its `weight` from the last token."""
+    """Each `position` and `token` of a clean prompt, with its `weight` from one token."""
+    attention_from: str = "the last token"
     direct: "pd.DataFrame"
     """What it adds directly to the `logit` of each `token`, answer and wrong, over `n` pairs."""
     kinds: "pd.DataFrame"

@@ -5,8 +5,9 @@ are model-written. The published heads serve to score a method, and never to cho
 """
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, overload
 
 from site_interp import display
@@ -89,6 +90,10 @@ class Pair(NamedTuple):
     wrong: Answers | None = None
 
 
+Positions = Mapping[str, slice | int]
+"""By name: some characters of the clean prompt, or a token's number without BOS."""
+
+
 def each_of(answers: Answers | None) -> tuple[Answer, ...]:
     if answers is None:
         return ()
@@ -109,6 +114,8 @@ class Pairs(Sequence[Pair]):
     """Where each stands in its source, such as `row 7`."""
     space: bool = True
     """Whether a space joins prompt and answer, where neither has one."""
+    positions: tuple[Positions, ...] = field(default=(), compare=False)
+    """For each pair, the tokens that have names. The last one is always `END`."""
 
     @classmethod
     def of(cls, name: str, rows: Iterable[Pair], space: bool = True) -> "Pairs":
@@ -134,8 +141,20 @@ class Pairs(Sequence[Pair]):
     def __getitem__(self, index: slice) -> "Pairs": ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Pairs(self.name, self.rows[index], self.places[index], self.space)
+            return self.at(range(len(self))[index])
         return self.rows[index]
+
+    def at(self, numbers: Sequence[int]) -> "Pairs":
+        """Those with these numbers, which keep their named positions."""
+        rows = tuple(self.rows[i] for i in numbers)
+        places = tuple(self.places[i] for i in numbers)
+        positions = tuple(self.positions[i] for i in numbers) if self.positions else ()
+        return Pairs(self.name, rows, places, self.space, positions)
+
+    @property
+    def position_names(self) -> list[str]:
+        names = list(self.positions[0]) if self.positions else []
+        return names if "end" in map(str.lower, names) else [*names, "END"]
 
     @property
     def has_token_ids(self) -> bool:
@@ -164,9 +183,13 @@ class Pairs(Sequence[Pair]):
 
 
 def ioi_pairs(count: int = 96, seed: int | str = 0) -> Pairs:
-    """One of two people gives something: to the other. The corrupt prompt has three others."""
+    """One of two people gives something: to the other. The corrupt prompt has three others.
+
+    `IO` is the one who receives, `S1` the giver's first mention, and `S2` the second.
+    """
     stream = random.Random(f"{seed}/ioi")
     rows = []
+    positions = []
     for number in range(count):
         receiver, giver, *others = sorted(_NAMES, key=lambda _: stream.random())[:5]
         first, second = (receiver, giver) if number % 2 else (giver, receiver)
@@ -175,23 +198,42 @@ def ioi_pairs(count: int = 96, seed: int | str = 0) -> Pairs:
         clean = form.format(a=first, b=second, giver=giver, **scene)
         corrupt = form.format(a=others[0], b=others[1], giver=others[2], **scene)
         rows.append(Pair(clean, corrupt, receiver, giver))
-    return Pairs.of("ioi", rows)
+        positions.append(words_in(clean, {"IO": receiver, "S1": giver, "S2": giver}, "ioi"))
+    return replace(Pairs.of("ioi", rows), positions=tuple(positions))
 
 
 def greater_than_pairs(count: int = 96, seed: int | str = 0) -> Pairs:
     """Something lasted from 17YY to a later year. The corrupt prompt has 1701.
 
-    The answer is YY + 1, and the wrong one YY − 1.
+    The answer is YY + 1, and the wrong one YY − 1. `YY` also names that token.
     """
     stream = random.Random(f"{seed}/greater-than")
     rows = []
+    positions: list[Positions] = []
     for _ in range(count):
         year = _pick(stream, _YEARS)
         start = f"The {_pick(stream, _EVENTS)} lasted from the year 17"
         clean = f"{start}{year:02} to the year 17"
         corrupt = f"{start}01 to the year 17"
         rows.append(Pair(clean, corrupt, f"{year + 1:02}", f"{year - 1:02}"))
-    return Pairs.of("greater-than", rows, space=False)
+        positions.append({"YY": slice(len(start), len(start) + 2)})
+    return replace(Pairs.of("greater-than", rows, space=False), positions=tuple(positions))
+
+
+def words_in(prompt: str, words: Mapping[str, str], where: str) -> Positions:
+    """Where each name's word stands. Names that have the same word take its mentions in turn."""
+    found: dict[str, slice] = {}
+    for word in dict.fromkeys(words.values()):
+        names = [name for name in words if words[name] == word]
+        mentions = list(re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", prompt))
+        mentions = mentions or list(re.finditer(re.escape(word), prompt))  # a part of a word
+        if len(mentions) != len(names):
+            raise TaskError(
+                f"{where}: the clean prompt has {word!r:.40} {len(mentions)} times, and "
+                f"{len(names)} positions name it ({', '.join(names)}). Give each mention a column."
+            )
+        found |= {name: slice(*at.span()) for name, at in zip(names, mentions, strict=True)}
+    return {name: found[name] for name in words}
 
 
 @dataclass(frozen=True)

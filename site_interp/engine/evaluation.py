@@ -16,6 +16,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
+from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import Template, TemplateLike
 from site_interp.data.scoring import Labels, Scorer, answer_of, token_f1
 from site_interp.data.task import Task, say_left_out
@@ -36,8 +37,9 @@ from site_interp.engine.metrics import (
     score_items,
     try_on_items,
 )
-from site_interp.engine.questions import Questions, untrained
-from site_interp.errors import OptionError, TaskWarning
+from site_interp.engine.pair_items import pair_items, require_unset
+from site_interp.engine.questions import Item, Questions, untrained
+from site_interp.errors import OptionError, TaskWarning, require_count
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar
 from site_interp.user_code import accepts, takes
@@ -271,10 +273,10 @@ def decoded_answers(
 
 def measure(
     model: TransformerBridge,
-    task: Task,
+    task: Task | Pairs,
     edits: Mapping[Any, Intervention | None],
     *,
-    metric: str | Callable[..., Any] = "accuracy",
+    metric: str | Callable[..., Any] | None = None,
     limit: int | None = None,
     split: str = "test",
     n_shots: int = 0,
@@ -282,6 +284,7 @@ def measure(
     seed: int = 0,
     template: TemplateLike | None = None,
     max_new_tokens: int | None = None,
+    bos: bool | None = None,
     by_item: bool = False,
     allow_other_model: bool = False,
     token_budget: int | None = None,
@@ -290,10 +293,14 @@ def measure(
     """The mean of a metric under each edit, as a Series by name. The edits share one prefix.
 
         measure(model, task, {"mine": edit, "plain": None}, metric="nll", limit=100)
+        measure(model, pairs, {"mine": edit, "plain": None}, metric="logit_diff")
 
     Args:
+        task: Or pairs, whose clean prompts are run as they are written. They take `limit`, `bos`
+            and the metrics of `attribute`, with its default. Their `accuracy` is how often the
+            answer beats the wrong one or, without one, every token.
         edits: Edits of any classes, by name. None is the model as it is.
-        metric: `accuracy`, `exact_accuracy`, `f1` (of the answer's words), `nll` (of its first
+        metric: `accuracy` (the default), `exact_accuracy`, `f1` (of words), `nll` (of the first
             token, past any that all training answers start with), `kl` (from the plain model, at
             the last prompt token), or a function. `f(logits, targets)` gets the logits that `nll`
             reads, as [item, vocab], and the right tokens, and returns a value for each. Items
@@ -308,23 +315,24 @@ def measure(
     if not isinstance(edits, Mapping) or not edits:
         raise OptionError('edits must be a dict by name, such as {"mine": edit, "plain": None}.')
     listed = list(edits.values())
+    asking: dict[str, Any] = {"demo_sets": demo_sets, "max_new_tokens": max_new_tokens}
     with running(model, token_budget, progress):
-        questions = _fair_questions(
-            model,
-            task,
-            listed,
-            template,
-            allow_other_model,
-            split=split,
-            limit=limit,
-            n_shots=n_shots,
-            demo_sets=demo_sets,
-            seed=seed,
-            max_new_tokens=max_new_tokens,
-        )
-        values = metric_table(model, questions, listed, metric)
+        if isinstance(task, Pairs):
+            asking.update(split=None if split == "test" else split, n_shots=n_shots or None)
+            require_unset("a task. Pairs are used as written", template=template, **asking)
+            require_count("limit", limit, optional=True)
+            check_edits(listed, model, allow_other_model)
+            items, function, name = pair_items(model, task[:limit], listed, metric, bos)
+            values = _read_at_tokens(model, items, listed, function)
+        else:
+            require_unset("pairs. For a task, give template=Template(bos=...)", bos=bos)
+            asking.update(split=split, limit=limit, n_shots=n_shots, seed=seed)
+            questions = _fair_questions(model, task, listed, template, allow_other_model, **asking)
+            metric = "accuracy" if metric is None else metric
+            values = metric_table(model, questions, listed, metric)
+            name = metric_name(metric)
     table = pd.DataFrame(values.double().numpy().T, columns=list(edits)).rename_axis("item")
-    return table if by_item else table.mean().rename(metric_name(metric))
+    return table if by_item else table.mean().rename(name)
 
 
 def metric_table(
@@ -351,12 +359,21 @@ def metric_table(
         return torch.tensor(rows)
     items = questions.items(model, past_shared=reads_past_shared(metric))
     try_on_items(model, function, items)
+    return _read_at_tokens(model, items, edits, function)
+
+
+def _read_at_tokens(
+    model: TransformerBridge,
+    items: Sequence[Item],
+    edits: Sequence[Intervention | None],
+    function: Callable[..., Any],
+) -> Float[Tensor, "edit item"]:
     waits = any(edit is not None and edit.scope == "generated" for edit in edits)
     if waits and not any(item.skipped for item in items):
         warnings.warn(
             "This metric is read at the last prompt token, where an edit whose scope is "
             "`generated` has not acted yet.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return require_finite(score_items(model, items, edits, function))
 

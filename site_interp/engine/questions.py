@@ -12,6 +12,7 @@ from site_interp.data.prompts import Template, demonstrations
 from site_interp.data.scoring import Scorer, labels_of
 from site_interp.data.task import Example, Task, input_digests, require_task, without_trained
 from site_interp.edits.interventions import Intervention, record_of
+from site_interp.engine.cases import Case
 from site_interp.errors import TaskError, TaskWarning, require_count
 from site_interp.models.identity import ModelIdentity
 from site_interp.models.tokens import Prompter, Tokens, shared_start, up_to_scored
@@ -25,7 +26,7 @@ class Item(NamedTuple):
 
     prompt: Tokens
     targets: Tokens
-    example: Example | None = None
+    example: Example | Case | None = None
     skipped: int = 0
     """The first so many targets are given, and not scored."""
 
@@ -54,6 +55,12 @@ def untrained(task: Task, split: str, edits: Sequence[Intervention | None]) -> T
                 stacklevel=3,
             )
     return without_trained(task, digests)
+
+
+def asking_test_items(task: Task, edit: Intervention | None, count: int) -> Task:
+    """A task stands in for pairs by its validation items. This one's are its first test items."""
+    test = untrained(task, "test", [edit]).items("test", count)
+    return Task(task.name, task.train, test, test)
 
 
 @dataclass(frozen=True, kw_only=True)

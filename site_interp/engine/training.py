@@ -20,6 +20,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
+from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import Template, TemplateLike, training_draws
 from site_interp.data.task import Task, require_task
 from site_interp.edits.edit import Edit
@@ -37,11 +38,13 @@ from site_interp.engine.metrics import (
     values_of,
 )
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks, require_params
+from site_interp.engine.pair_items import pair_items, require_unset
 from site_interp.engine.questions import Item, Questions, fit_record
 from site_interp.engine.rows import Prefilled, Reading, Row, Variants, prefilled
 from site_interp.engine.token_budget import within_memory
 from site_interp.errors import OptionError, require_count
 from site_interp.models.architecture import input_device
+from site_interp.models.identity import ModelIdentity
 from site_interp.models.linear_layers import packed_weights
 from site_interp.models.tokens import Prompter, shared_start, up_to_scored
 from site_interp.progress import progress_bar
@@ -50,6 +53,7 @@ from site_interp.user_code import takes
 Make = Callable[[Params], Sequence[Edit]]
 
 _TARGETS = ("first_token", "answer", "line")
+_PAIR_LOSSES = ("first_token", "logit_diff", "later_years")
 
 
 @dataclass(frozen=True)
@@ -108,10 +112,22 @@ class Problem:
         batches = [[(task, items[task, index]) for task, index in drawn] for drawn in draws]
         return cls(batches, [validation(task) for task in tasks])
 
+    @classmethod
+    def _of_items(
+        cls, items: Sequence[Item], seed: int, *, steps: int, batch_size: int, n_valid: int
+    ) -> "Problem":
+        """The last `n_valid` are held out."""
+        count = len(items) - n_valid
+        if count < 1:
+            raise OptionError(f"n_valid is {n_valid}, which leaves none of the {len(items)} pairs.")
+        drawn = ((0, items[index]) for _, index in training_draws([count], seed))
+        batches = [list(itertools.islice(drawn, batch_size)) for _ in range(steps)]
+        return cls(batches, [tuple(items[count:])])
+
 
 def fit_edit(
     model: TransformerBridge,
-    task: Task,
+    task: Task | Pairs,
     *,
     make: Callable[[Params], Edit],
     params: Mapping[str, Tensor],
@@ -125,6 +141,7 @@ def fit_edit(
     n_valid: int = 0,
     checkpoint_every: int = 50,
     template: TemplateLike | None = None,
+    bos: bool | None = None,
     allow_other_model: bool = False,
     token_budget: int | None = None,
     progress: bool = True,
@@ -135,6 +152,8 @@ def fit_edit(
                         params={"s": torch.zeros(30)}, steps=100, lr=0.1)
 
     Args:
+        task: Or pairs, as `measure` takes them, of which the last `n_valid` are held out. There
+            `loss="logit_diff"` raises the logit difference, and a function may also take `wrong`.
         make: Builds the edit, or a chain, from the current parameters.
         params: Initial values. They are left unchanged; copies are fitted, on the model's device.
         batch_size: Zero-shot training examples a step, drawn with replacement by `seed`.
@@ -149,17 +168,20 @@ def fit_edit(
 
     The result has the losses by step in `history`, and its settings in `recipe`.
     """
-    require_task(task)
+    if isinstance(task, Pairs):
+        require_unset("a task. Pairs are used as written", template=template)
+    else:
+        require_task(task)
+        require_unset("pairs. For a task, give template=Template(bos=...)", bos=bos)
     require_count("steps", steps, 0)
     require_count("batch_size", batch_size)
     require_count("seed", seed, 0)
     require_count("n_valid", n_valid, 0)
     require_params(params)
     is_of_logits = callable(loss) and not takes(loss, "plain") and not takes(loss, "answer")
-    if not is_of_logits and loss not in (*_TARGETS, "nll"):
-        raise OptionError(
-            f"loss must be {', '.join(_TARGETS)} or a function of logits and targets."
-        )
+    named = _PAIR_LOSSES if isinstance(task, Pairs) else _TARGETS
+    if not is_of_logits and loss not in (*named, "nll"):
+        raise OptionError(f"loss must be {', '.join(named)} or a function of logits and targets.")
     targets = str(loss) if loss in _TARGETS else "first_token"
 
     def only(stacked: Params) -> Params:
@@ -179,34 +201,35 @@ def fit_edit(
                 "An edit whose scope is `generated` cannot change the answer's first token. Fit "
                 'it with loss="answer" or loss="line".'
             )
-        prompts = template_of([first], template) or Template()
-        drawing: dict[str, Any] = {
-            "steps": steps,
-            "batch_size": batch_size,
-            "n_valid": n_valid,
-            "loss": targets,
-        }
-        if callable(loss):
-            some = Questions(task=task, template=prompts, split="train", limit=TRIAL_ROWS)
-            try_on_items(model, loss, some.items(model, past_shared=True))
+        drawing: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "n_valid": n_valid}
+        settings = drawing | {"loss": metric_name(loss), "lr": lr}
+        if isinstance(task, Pairs):
+            metric = "nll" if loss == "first_token" else loss
+            items, function, _ = pair_items(model, task, [first], metric, bos, as_loss=True)
+            problem = Problem._of_items(items, seed, **drawing)
+            recipe = {"pairs": task.name, "seed": int(seed), "bos": bos, **settings}
+            record: dict[str, Any] = {"identity": ModelIdentity.of(model), "recipe": recipe}
+        else:
+            prompts = template_of([first], template) or Template()
+            function = loss if callable(loss) else nll
+            if callable(loss):
+                some = Questions(task=task, template=prompts, split="train", limit=TRIAL_ROWS)
+                try_on_items(model, loss, some.items(model, past_shared=True))
+            drawing.update(seed=seed, loss=targets, past_shared=True)
+            problem = Problem.of(model, [task], prompts, **drawing)
+            record = fit_record(model, task, prompts, seed, settings)
         fitted = fit_problems(
             model,
-            [Problem.of(model, [task], prompts, seed=seed, past_shared=True, **drawing)],
+            [problem],
             make=lambda stacked: [make(only(stacked))],
             params=start,
             lr=lr,
-            loss=loss if callable(loss) else nll,
+            loss=function,
             penalty=None if penalty is None else lambda stacked: penalty(only(stacked)).reshape(1),
             optimizer=optimizer,
             checkpoint_every=checkpoint_every,
         )
-        history, best_step = problem_history(fitted, 0)
-        settings = drawing | {
-            "lr": lr,
-            "loss": metric_name(loss),
-            "best_step": best_step,
-        }
-        record = fit_record(model, task, prompts, seed, settings)
+        history, record["recipe"]["best_step"] = problem_history(fitted, 0)
         return make(only(fitted.params)).with_record(**record, history=history)
 
 

@@ -37,9 +37,10 @@ class AttributionExplorer(Panel):
 
         AttributionExplorer(model, pairs, si.attribute(model, pairs))
 
-    The controls `head`, `switch`, `top` and `pair` can be set from code through their `value`, and
-    `ablate` sets the whole set. `card` and `answers` hold the numbers on show, and `reset.click()`
-    switches all heads back. The top heads' exact effects are computed if the attribution has none.
+    The controls `head`, `switch`, `top`, `pair` and `position` can be set from code through their
+    `value`, and `ablate` sets the whole set. `card` and `answers` hold the numbers on show, and
+    `reset.click()` switches all heads back. The top heads' exact effects are computed if the
+    attribution has none.
     """
 
     _layers_down = True
@@ -65,13 +66,16 @@ class AttributionExplorer(Panel):
         self.pair = widgets.BoundedIntText(
             1, min=1, max=len(found.runs), description="Pair", **NARROW
         )
+        names = ["END"] if isinstance(self._pairs, Task) else self._pairs.position_names
+        last = next(name for name in names if name.lower() == "end")
+        self.position = widgets.Dropdown(options=names, value=last, description="From", **NARROW)
         self.answers = pd.DataFrame()
         note = widgets.HTML(_how_to_read(found))
         columns = score_columns(found.to_frame().dropna(subset="head").head(SHOWN_HEADS))
         highest = widgets.HTML(display.table(list(columns), zip(*columns.values(), strict=True)))
         wrapping = {"layout": {"flex_flow": "row wrap"}}
         controls = widgets.HBox(
-            [self.head, self.switch, self.top, self.pair, self.reset], **wrapping
+            [self.head, self.switch, self.top, self.pair, self.position, self.reset], **wrapping
         )
         scores = widgets.HBox([self.map, highest], **wrapping)
         super().__init__(
@@ -83,6 +87,7 @@ class AttributionExplorer(Panel):
         self._watch(self.top, self._take_top, self._draw_map, self._show_answers)
         self._on_reset(self._ablated.zero_, self._forget_top, self._draw_map, self._show_answers)
         self._watch(self.pair, self._show_card)
+        self._watch(self.position, self._show_card)
         self._update((self._draw_map, self._show_answers, self._show_card))
 
     @property
@@ -133,8 +138,8 @@ class AttributionExplorer(Panel):
         )
 
     def _make_card(self) -> PairCard:
-        index = self.pair.value - 1
-        return pair_card(self._model, self._pairs, self._found, self.head.value, pair=index)
+        place = {"pair": self.pair.value - 1, "position": self.position.value}
+        return pair_card(self._model, self._pairs, self._found, self.head.value, **place)
 
 
 def _how_to_read(found: Attribution) -> str:

@@ -102,7 +102,7 @@ def _blame(run: Run, task: Task, own: Injection, start: Alpha) -> Alpha:
     return (start - own.alpha) * gradients.mean(0)
 
 
-def restored(own: Injection, start: Alpha, heads: Sequence[int]) -> Injection:
+def _restored(own: Injection, start: Alpha, heads: Sequence[int]) -> Injection:
     """The task's injection with the gates of `start`, but for these heads, by their flat places."""
     alpha = start.flatten().clone()
     alpha[list(heads)] = own.alpha.flatten()[list(heads)]
@@ -129,13 +129,13 @@ def _restorations(
     orders = [_random_order(own.alpha, start, seed, draw) for draw in range(draws)]
     trials = [
         Trial(task, own, exact=None, labels={"heads": "all", "rank": 0}),
-        Trial(task, restored(own, start, []), exact=None, labels={"heads": "none", "rank": 0}),
+        Trial(task, _restored(own, start, []), exact=None, labels={"heads": "none", "rank": 0}),
     ]
     for count in counts:
-        blamed = restored(own, start, ranking[:count])
+        blamed = _restored(own, start, ranking[:count])
         trials.append(Trial(task, blamed, labels={"heads": "blamed", "rank": count}))
         for order in orders:
-            drawn = restored(own, start, order[:count])
+            drawn = _restored(own, start, order[:count])
             labels = {"heads": "random", "rank": count}
             trials.append(Trial(task, drawn, exact=False, labels=labels))
     return trials

@@ -11,6 +11,7 @@ import importlib
 from typing import Any
 
 from site_interp.viz.charts import heatmap
+from site_interp.viz.circuits import circuit
 from site_interp.viz.export import save, write_report
 from site_interp.viz.heads import attribution, head_card, pair_card
 from site_interp.viz.section import Chart, Section, draw
@@ -42,6 +43,7 @@ __all__ = [
     "Section",
     "Table",
     "attribution",
+    "circuit",
     "draw",
     "head_card",
     "heatmap",

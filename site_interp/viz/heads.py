@@ -11,7 +11,17 @@ from plotly.subplots import make_subplots
 
 from site_interp.data.heads import SCORE_MEANINGS, HeadCard, PairCard, score_columns, score_title
 from site_interp.errors import OptionError
-from site_interp.viz.charts import BLUE, GREEN, GREY, ORANGE, PINK, colour_bar, diverging, styled
+from site_interp.viz.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    colour_bar,
+    diverging,
+    heatmap,
+    styled,
+)
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import for_plotly, plain_table
 
@@ -47,9 +57,10 @@ def attribution(
 ) -> Section:
     """From an `Attribution` or its `to_frame()`, and `faithfulness`.
 
-    `marked` heads get a frame and a note.
+    `marked` heads get a frame and a note. Scores by position get a head × position map.
     """
     about_pairs = []
+    by_position = getattr(scores, "by_position", None)
     if hasattr(scores, "runs") and hasattr(scores, "heads"):
         metric = metric or scores.metric
         about_pairs = [_about_pair(scores.examples.iloc[0]), _about_runs(scores.runs, metric)]
@@ -65,6 +76,8 @@ def attribution(
     if marked:
         caption += " Framed: the published heads."
     charts = {"attribution": Chart(_score_map(scores, title, marked or {}), caption, scores)}
+    if by_position is not None:
+        charts["attribution_by_position"] = _position_chart(by_position, scores, title)
     paragraphs = [_ABOUT_SCORES.format(colours=_SIGNED if signed else _UNSIGNED), *about_pairs]
     for shown in dict.fromkeys([method, "patch" if has_effects else None]):
         if shown:
@@ -126,6 +139,18 @@ def _score_map(
     layers = scores["layer"].nunique()
     side = 32 if max(heads, layers) <= 16 else 20
     return styled(figure, max(420, 190 + side * (heads + 1)), max(260, 95 + side * layers))
+
+
+def _position_chart(placed: pd.DataFrame, scores: pd.DataFrame, title: str) -> Chart:
+    """A row for each of the top heads, by layer, and a column for each position."""
+    top = scores.dropna(subset="head").head(_TABLE_ROWS).sort_values(["layer", "head"])
+    labels = placed["position"].astype(str) + " " + placed["token"].map(repr)
+    matrix = placed.assign(label=labels).pivot(index="name", columns="label", values="score")
+    matrix = matrix.loc[top["name"], labels.unique()].rename_axis(index="Head", columns="Position")
+    caption = "The top heads' scores at each position, which is shown with the first pair's token."
+    chart = heatmap(matrix, title=title, caption=caption, centre=0)
+    chart.figure.update_layout(width=260 + max(46 * matrix.shape[1], 300))
+    return chart
 
 
 def _faithfulness_chart(curve: pd.DataFrame) -> Chart:
@@ -204,7 +229,8 @@ def _styled_card(figure: go.Figure, height: int, **layout: Any) -> go.Figure:
 def _attention_bars(figure: go.Figure, place: tuple[int, int], card: HeadCard | PairCard) -> None:
     most = card.attention.nlargest(_ATTENDED_TOKENS, "weight")
     labels = most["token"].map(repr) + " at " + most["position"].astype(str)
-    title = "Attention from the last token"
+    origin = card.attention_from if isinstance(card, PairCard) else "the last token"
+    title = for_plotly(f"Attention from {origin}")
     _bars(figure, place, labels, most["weight"], title, marker_color=ORANGE)
 
 

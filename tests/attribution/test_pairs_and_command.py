@@ -163,6 +163,15 @@ def test_the_scoreboard_runs_and_resumes(tmp_path):
     sizes = scores["score"].abs()
     wins = (sizes[known].to_numpy()[:, None] > sizes[~known].to_numpy()).mean()
     assert tables[0]["auroc"][0] == pytest.approx(wins, abs=0.01)
+    areas = pd.read_csv("results/known_edges.csv").set_index("method")
+    curve = pd.read_csv("results/known_edges_by_size.csv").query("method == 'random'")
+    assert curve["k"].tolist()[:3] == [32, 64, 162]
+    for area, heights in {
+        "cpr": curve["faithfulness"],
+        "cmd": (1 - curve["faithfulness"]).abs(),
+    }.items():
+        by_hand = (heights.rolling(2).mean() * curve["k"].diff() / 32_491).sum()
+        assert areas.loc["random", area] == pytest.approx(by_hand)
 
 
 def test_pairs_as_programs_hold_them():

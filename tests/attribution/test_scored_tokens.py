@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import site_interp as si
-from site_interp.attribution.cases import partners_of
+from site_interp.engine.cases import partners_of
 from tests import reference_patching as plain
 from tests import tiny
 from tests.tiny import close

@@ -6,7 +6,7 @@ from transformer_lens import patching
 
 import site_interp as si
 from site_interp.attribution import batch
-from site_interp.attribution.cases import as_pairs
+from site_interp.engine.cases import as_pairs
 from tests import planted, tiny
 from tests import reference_patching as plain
 from tests.tiny import close

@@ -91,6 +91,11 @@ def carded(model, task):
     return [*card.direct["logit"], *card.kinds["share"], *explorer.answers["metric_ablated"]]
 
 
+def circuit_tests(model, task):
+    circuit = si.find_circuit(model, PAIRS, size=5, steps=2)
+    return si.evaluate_circuit(model, PAIRS, circuit, draws=1).tests["metric"]
+
+
 JOBS = {
     "capture": lambda m, t: si.capture(m, ["a cat", "dogs"], "hook_mlp_out"),
     "task_embedding": lambda m, t: si.task_embedding(m, ["a cat", "dogs"]),
@@ -124,6 +129,10 @@ JOBS = {
     "gates": attributed(method="gates", direction="denoising"),
     "faithfulness": lambda m, t: si.faithfulness(m, PAIRS, torch.eye(2, 8), ks=[2])["metric"],
     "explorer": carded,
+    "edges": lambda m, t: si.attribute_edges(m, PAIRS, points=2, ablation="mean").scores,
+    "paths": lambda m, t: si.patch_paths(m, PAIRS, to=["a1.h0<k>", "logits"]).heads,
+    "circuit": circuit_tests,
+    "measure, pairs": lambda m, t: si.measure(m, si.load_pairs(PAIRS), {"plain": None}),
 }
 
 

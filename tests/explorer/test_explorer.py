@@ -143,10 +143,11 @@ def test_the_ioi_notebook_runs(kernel, model_folder, tmp_path):
         1
     ].source += f"\nMODEL, PAIRS, HELD_OUT = {str(model_folder)!r}, PAIRS[:2], PAIRS[:2]"
     notebook.cells[1].source += "\nPAIRS = HELD_OUT = [(*pair[:2], 's', 'c') for pair in PAIRS]"
+    notebook.cells[1].source += "\nSTEPS = 2"
     outputs = outputs_of(notebook, kernel, tmp_path)
     kinds = [kind for output in outputs for kind in output.get("data", ())]
-    assert kinds.count("application/vnd.plotly.v1+json") == 2
-    assert "of the top 16 heads are published" in outputs[-1].text
+    assert kinds.count("application/vnd.plotly.v1+json") == 4
+    assert any("of the top 16 heads are published" in output.get("text", "") for output in outputs)
 
 
 def test_without_widgets_the_error_names_the_extra(monkeypatch):

@@ -1,4 +1,4 @@
-"""The explorers in JupyterLab, on a server of the test's own."""
+"""The explorers in JupyterLab, on a server of the test's own, and a circuit's page."""
 
 import json
 import os
@@ -10,6 +10,10 @@ from pathlib import Path
 import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+import site_interp as si
+from site_interp.cli import main
+from tests import planted
 
 pytestmark = pytest.mark.slow
 WAIT = 120_000
@@ -114,3 +118,31 @@ def test_clicks_work_and_the_figures_survive_a_reload(address, program):
         assert outputs[0] == ""  # a progress bar, which is gone
         assert not [text for text in outputs if "Error displaying" in text or "Loading" in text]
         assert not [error for error in errors if "anywidget" in error]
+
+
+def test_a_circuits_page_works_offline(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(si, "load_model", lambda *args, **options: planted.pair().model)
+    rows = [f"{x}1q,{x}2q,7,3" for x in "jqxzbdfg"]
+    Path("pairs.csv").write_text("\n".join(["clean,corrupt,answer,wrong", *rows]))
+    assert main(["circuit", "pairs.csv", "--no-space", "--steps=2", "--size=2"]) == 0
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program("chromium", "google-chrome"))
+        page = browser.new_page(offline=True, viewport={"width": 1400, "height": 2500})
+        faults = []
+        page.on("pageerror", faults.append)
+        page.on("requestfailed", faults.append)
+        page.goto((tmp_path / "circuit/circuit.html").as_uri())
+        diagram, curve = page.locator(".js-plotly-plot").all()
+        expect(diagram.locator(".annotation-text")).to_have_text(["input", "a1.h3", "logits"])
+        lines = diagram.locator(".scatterlayer .js-line")
+        expect(lines).to_have_count(2)
+        box = lines.first.bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        expect(diagram.locator(".hovertext")).to_contain_text("a1.h3")
+        expect(diagram.locator(".hovertext")).to_contain_text("->")
+        diagram.locator(".traces", has_text="Into a value").locator(".legendtoggle").click()
+        expect(lines).to_have_count(1)
+        assert curve.locator(".point").count() >= 10
+        expect(page.get_by_role("row", name="Knocked out").first).to_be_visible()
+        assert not faults

@@ -8,7 +8,7 @@ and `correct_idx` an answer's id.
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any
 
@@ -51,6 +51,8 @@ class ColumnFinder(ABC):
         """`columns` holds, by role, the column that an option names."""
         self.options = options
         self.given = {role: name for role, name in columns.items() if name is not None}
+        self.details: Mapping[Any, Any] = {}
+        """What stands beside the records, where those were under a key."""
 
     @abstractmethod
     def places(self, names: Names, where: str) -> list[int]:
@@ -178,7 +180,7 @@ class InputColumns(ColumnFinder):
 
 
 class PairColumns(ColumnFinder):
-    """The fields of `Pair`."""
+    """The fields of `Pair`, and any other columns that are asked for."""
 
     needed = ("clean", "answer")
 
@@ -254,7 +256,7 @@ class PairColumns(ColumnFinder):
             exact = [i for i, name in free if plain(name) == role]
             usual = [i for i, name in free if role_of(name) == role]
             found[role] = asked.get(role, exact or usual)
-        return found
+        return found | asked
 
     def _are_numbered(self, names: Names) -> bool:
         """Whether the columns have places, and no names."""

@@ -1,6 +1,7 @@
 """Pairs of prompts, from whatever tasks load from."""
 
 import ast
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,9 +14,11 @@ from site_interp.data.pairs import (
     Answers,
     Pair,
     Pairs,
+    Positions,
     TokenId,
     UnspacedPair,
     each_of,
+    words_in,
 )
 from site_interp.data.reading.columns import PairColumns, holds_ids, role_of, words_of
 from site_interp.data.reading.files import read_table
@@ -23,11 +26,12 @@ from site_interp.data.reading.records import read_object
 from site_interp.data.reading.rows import is_blank
 from site_interp.data.reading.text import listed, option, read_bytes, require_field
 from site_interp.data.task import as_text
-from site_interp.errors import TaskError, require_flag, require_known
+from site_interp.errors import OptionError, TaskError, require_flag, require_known
 from site_interp.files import PathLike, to_path
 from site_interp.settings import ReadOptions
 
 _OPTIONS = ("header", "delimiter", "encoding", "sheet")
+_POSITION = "position "  # starts the role of a column that names a token
 _SPACES = " \u00a0"
 _LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+""")
 
@@ -40,6 +44,7 @@ def load_pairs(
     answer_column: str | None = None,
     wrong_column: str | None = None,
     space: bool | None = None,
+    positions: Sequence[str] | Mapping[str, int] | None = None,
     **reading: Any,
 ) -> Pairs:
     """Pairs with the columns `clean`, `answer` and, optionally, `corrupt` and `wrong`.
@@ -62,6 +67,10 @@ def load_pairs(
         wrong_column: That of the wrong answers.
         space: By default one space joins a prompt and its answer, and spaces around a cell mean
             nothing. False takes and joins them as written. Between two digits it must be given.
+        positions: Names for some tokens. Either columns, such as `["IO", "S1", "S2"]`, that each
+            hold a word of the clean prompt; those with the same word take its mentions in turn.
+            Or token numbers, such as `{"S2": 9}`, from 0 and without BOS. By default a JSON
+            file's `word_idxs`, which suit the tokenizer that they were counted with.
         reading: header, delimiter, encoding or sheet, as for `load_task`. Without a header, the
             columns are clean, corrupt, answer and wrong, in that order.
     """
@@ -69,8 +78,13 @@ def load_pairs(
     require_flag("space", space, optional=True)
     if isinstance(source, str) and source in CIRCUITS:
         source = CIRCUITS[source].pairs()
+    columns, numbers = _columns_and_numbers(positions)
     if isinstance(source, Pairs):
-        return source if space is None else Pairs(source.name, source.rows, source.places, space)
+        if columns:
+            raise OptionError(f"{source.name} has no other columns. Give positions as numbers.")
+        if numbers:
+            source = dataclasses.replace(source, positions=(numbers,) * len(source))
+        return source if space is None else dataclasses.replace(source, space=space)
     if isinstance(source, Mapping) and _is_one_pair(source):
         source = [source]
     elif isinstance(source, Sequence | Iterator) and not isinstance(source, str):
@@ -86,9 +100,14 @@ def load_pairs(
         corrupt=corrupt_column,
         answer=answer_column,
         wrong=wrong_column,
+        **{_POSITION + column: column for column in columns},
     )
-    name, found = _read(source, finder)
-    pairs = Pairs(name, tuple(found.values()), tuple(found), space is not False)
+    name, found, named = _read(source, finder)
+    if positions is None:
+        with suppress(OptionError):  # outside auto-circuit's files, it may mean something else
+            numbers = _columns_and_numbers(finder.details.get("word_idxs"))[1]
+    named = [words or numbers for words in named]
+    pairs = Pairs(name, tuple(found.values()), tuple(found), space is not False, tuple(named))
     _require_alike(pairs)
     if not finder.options.header and not finder.given:
         _require_no_index(pairs)
@@ -97,13 +116,26 @@ def load_pairs(
     return pairs
 
 
+def _columns_and_numbers(positions: Any) -> tuple[list[str], dict[str, int]]:
+    if positions is None:
+        return [], {}
+    if isinstance(positions, Mapping):
+        if all(re.fullmatch(r"-?\d{1,9}", str(number)) for number in positions.values()):
+            return [], {str(name): int(number) for name, number in positions.items()}
+    elif isinstance(positions, list | tuple) and all(isinstance(name, str) for name in positions):
+        return list(positions), {}
+    raise OptionError(
+        'positions must be a list of columns, or token numbers by name, such as {"S2": 9}.'
+    )
+
+
 def _is_one_pair(source: Mapping[Any, Any]) -> bool:
     has_prompt = any(role_of(k) == "clean" and isinstance(v, str) for k, v in source.items())
     return has_prompt or all(isinstance(value, str) for value in source.values())
 
 
-def _read(source: Any, finder: PairColumns) -> tuple[str, dict[str, Pair]]:
-    """The source's name, and its pairs by their places."""
+def _read(source: Any, finder: PairColumns) -> tuple[str, dict[str, Pair], list[Positions]]:
+    """The source's name, its pairs by their places, and the words that its columns name."""
     if isinstance(source, str | os.PathLike):
         path = to_path(source)
         if not path.is_file():
@@ -114,14 +146,28 @@ def _read(source: Any, finder: PairColumns) -> tuple[str, dict[str, Pair]]:
         name = "pairs"
         parts = read_object(source, finder, name)
     found = {}
+    named = []
     for part in parts:
         for number, values, _ in part.rows:
             where = part.at(number)
             place = where if len(parts) > 1 else f"{part.unit} {number}"
             cells = dict(zip(finder.found, values, strict=True))
             if not _repeats_header(cells, finder):
+                words = _take_words(cells, where)
                 found[place] = _to_pair(cells, finder, where)
-    return name, found
+                named.append(words_in(found[place].clean, words, where))
+    return name, found, named
+
+
+def _take_words(cells: dict[str, Any], where: str) -> dict[str, str]:
+    """Those of the columns that name positions, which leave the cells."""
+    words = {}
+    for role in [role for role in cells if role.startswith(_POSITION)]:
+        value = cells.pop(role)
+        if is_blank(value):
+            raise TaskError(f"{where}: {role} is empty.")
+        words[role.removeprefix(_POSITION)] = _text(value, where, role).strip()
+    return words
 
 
 def _repeats_header(cells: dict[str, Any], finder: PairColumns) -> bool:

@@ -93,6 +93,7 @@ def _from_mapping(source: Mapping[Any, Any], finder: ColumnFinder, where: str) -
     if len(lists) > 1:
         lists = [value for value in lists if _starts_with_record(value, finder)]
     if len(lists) == 1:
+        finder.details = source
         return read_object(lists[0], finder, where)
     raise TaskError(
         f"{where} must hold a JSON list of records, alone or under one key, or such lists under "

@@ -10,9 +10,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
-from site_interp.attribution.cases import Case
 from site_interp.code_digest import is_built_in
 from site_interp.data.pairs import Pair, each_of
+from site_interp.engine.cases import Case
 from site_interp.engine.metrics import (
     Metric,
     kl,
@@ -118,6 +118,20 @@ def answer_weights(answers: Sequence[Tokens], like: Logits) -> Float[Tensor, "pa
     shares = torch.tensor([1 / len(answers[row]) for row in rows])
     places = torch.tensor([rows, columns]).to(like.device)
     return torch.zeros_like(like).index_put_(tuple(places), shares.to(like), accumulate=True)
+
+
+def behaviour(
+    logits: Logits, cases: Sequence[Case], has_wrong: bool
+) -> tuple[Float[Tensor, " case"], Tensor]:
+    """How strongly each run gives an answer, and whether it does."""
+    answers = answer_weights([case.answers for case in cases], logits)
+    if not has_wrong:
+        likeliest = logits.argmax(-1, keepdim=True)
+        shown = answers.gather(1, likeliest)[:, 0] > 0
+        return (logits.softmax(-1) * (answers > 0)).sum(-1), shown.float()
+    wrongs = answer_weights([case.wrongs for case in cases], logits)
+    difference = (logits * (answers - wrongs)).sum(-1)
+    return difference, (difference > 0).float()
 
 
 def _later_years(prompter: Prompter) -> Callable[..., Tensor]:

@@ -44,6 +44,8 @@ class Case(NamedTuple):
     wrongs: Tokens
     given: int = 0
     """Of a task's item: so many of the prompts' last tokens are the start of its answer."""
+    marks: tuple[Sequence[int], ...] = ()
+    """Where scores are by position: the tokens at each, in the prompt that is changed."""
 
     @property
     def shared_length(self) -> int:

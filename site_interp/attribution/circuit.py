@@ -1,0 +1,282 @@
+"""Scores of edges, and circuits: sets of edges that can be tested, drawn and saved."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp import display
+from site_interp.attribution import circuit_file
+from site_interp.attribution.setup import Setup
+from site_interp.data.edges import INPUT, Graph, split_edge, usual_spelling
+from site_interp.data.heads import head_name, parse_head
+from site_interp.errors import ModelMismatchError, OptionError, require_count
+from site_interp.files import PathLike, write_atomically
+from site_interp.models.bridges import require_bridge
+from site_interp.models.identity import ModelIdentity
+from site_interp.models.wiring import graph_of
+
+Kept = Bool[Tensor, "source reader"]
+_MOST = 10**6  # layers or heads, where the model is not known yet
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that scores or a circuit belong to, and how they were found."""
+
+    graph: Graph
+    identity: ModelIdentity | None = None
+    setup: Setup = Setup()  # noqa: RUF009
+    method: str = ""
+    metric: str = ""
+    under_edit: bool = False
+    """Which is known even of a file, where the edit itself is not."""
+
+    @classmethod
+    def of(cls, model: TransformerBridge, setup: Setup, method: str, metric: str) -> "Origin":
+        identity = ModelIdentity.of(model)
+        return cls(graph_of(model), identity, setup, method, metric, setup.edit is not None)
+
+    def require_model(self, model: TransformerBridge, allow_other_model: bool) -> None:
+        if self.graph != graph_of(model):
+            raise ModelMismatchError(
+                f"These edges are of a model of {self.graph}, and this one has {graph_of(model)}."
+            )
+        if allow_other_model or self.identity is None:
+            return
+        given = ModelIdentity.of(model)
+        if not self.identity.matches(given):
+            raise ModelMismatchError(
+                f"These edges were found in {self.identity.label}, and the weights of "
+                f"{given.label} differ. To go on, pass allow_other_model=True "
+                "(--allow-other-model)."
+            )
+
+    def setup_for(self, pairs: Any, options: dict[str, Any], owner: str) -> Setup:
+        """That of a test on other pairs."""
+        if self.under_edit and self.setup.edit is None and "edit" not in options:
+            raise OptionError(
+                "These edges were found under an edit, which their file does not hold. Give it as "
+                "edit= (--injection), or give edit=None."
+            )
+        return self.setup.for_test(pairs, options, owner)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EdgeScores:
+    """What `attribute_edges` returns. Those that `find_circuit` learns only rank, with no sign."""
+
+    scores: Float[Tensor, "source reader"]
+    """[source, reader], and 0 where there is no edge."""
+    origin: Origin
+    """Its `graph` names the `sources` and `readers`."""
+
+    @cached_property
+    def order(self) -> Int[Tensor, " edge"]:
+        """The edges' places in the flattened scores, by falling absolute score."""
+        places = torch.from_numpy(self.origin.graph.is_edge).flatten().nonzero().flatten()
+        return places[self.scores.flatten()[places].abs().argsort(descending=True, stable=True)]
+
+    def top(self, k: int) -> "Circuit":
+        """The circuit of the k edges of highest absolute score."""
+        require_size("k", k, self.origin.graph, minimum=0)
+        circuit = Circuit(self.origin.graph.names(self.order[:k].tolist()))
+        circuit.origin = self.origin
+        circuit.ranking = self
+        return circuit
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row an edge, by absolute score: edge, source, reader and score."""
+        frame = _edge_frame(self.origin.graph.names(self.order.tolist()))
+        return frame.assign(score=self.scores.flatten()[self.order].numpy())
+
+    def __repr__(self) -> str:
+        names = " ".join(self.top(3).edges)
+        return f"EdgeScores({self.origin.method}, {len(self.order):,} edges; top: {names})"
+
+
+class Circuit:
+    """A set of edges. It runs on the clean prompt, and every other edge is cut.
+
+        Circuit(edges=["input->m0", "m0->a5.h5<q>"])
+        Circuit(heads=["L9H9", "L9H6"], mlps=[0])
+
+    Args:
+        edges: Their names.
+        heads: In their place: every edge that leaves these heads, the `mlps` and the input.
+        mlps: Layers, or `"all"`. The MLPs that are not named do not count, as the heads do not.
+
+    `ranking` has all the edges' scores, if it came from some. `ranking.top(k)` gives another size.
+    """
+
+    def __init__(
+        self,
+        edges: Iterable[str] | None = None,
+        *,
+        heads: Iterable[str | tuple[int, int]] | None = None,
+        mlps: Iterable[int] | str | None = None,
+    ) -> None:
+        if (edges is None) == (heads is None and mlps is None):
+            raise OptionError("Give a circuit either edges, or heads and mlps.")
+        self.origin: Origin | None = None
+        self.ranking: EdgeScores | None = None
+        self._edges = None
+        self.heads = [head_name(*_parsed_head(head)) for head in _listed("heads", heads)]
+        self.mlps: list[int] | str = "all"
+        if not (isinstance(mlps, str) and mlps == "all"):
+            self.mlps = list(map(_parsed_mlp, _listed("mlps", mlps)))
+        if edges is not None:
+            self._edges = list(dict.fromkeys(map(usual_spelling, _listed("edges", edges))))
+            for edge in self._edges:
+                split_edge(edge)
+
+    @property
+    def is_of_nodes(self) -> bool:
+        """Whether it was given as heads and MLPs."""
+        return self._edges is None
+
+    @property
+    def edges(self) -> list[str]:
+        """Their names. A circuit of heads and MLPs has them once it is `on` a model."""
+        if self._edges is not None:
+            return list(self._edges)
+        if self.origin is None:
+            raise OptionError("These heads' edges depend on the model. Use circuit.on(model).")
+        kept = self.kept(self.origin.graph)
+        return self.origin.graph.names(kept.flatten().nonzero().flatten().tolist())
+
+    def on(self, model: TransformerBridge, *, allow_other_model: bool = False) -> "Circuit":
+        """A copy that knows its model. One that does not suit the model is refused."""
+        require_bridge(model)
+        origin = self.origin or Origin(graph_of(model))
+        origin.require_model(model, allow_other_model)
+        self.kept(origin.graph)
+        other = Circuit([])
+        vars(other).update(vars(self), origin=origin)
+        return other
+
+    def kept(self, graph: Graph) -> Kept:
+        """[source, reader]: which edges are in it."""
+        is_edge = torch.from_numpy(graph.is_edge)
+        kept = torch.zeros_like(is_edge)
+        if self._edges is not None:
+            kept.view(-1)[list(map(graph.place, self._edges))] = True
+            return kept
+        layers = range(graph.n_layers) if self.mlps == "all" else self.mlps
+        for name in [INPUT, *map(usual_spelling, self.heads), *(f"m{n}" for n in layers)]:
+            if name not in graph.sources:
+                raise ModelMismatchError(f"There is no {name} in a model of {graph}.")
+            kept[graph.sources[name]] = True
+        return kept & is_edge
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row an edge: edge, source, reader and, if it has a ranking, score."""
+        frame = _edge_frame(self.edges)
+        if self.ranking is None:
+            return frame
+        places = list(map(self.ranking.origin.graph.place, frame["edge"]))
+        return frame.assign(score=self.ranking.scores.flatten()[places].numpy())
+
+    def save(self, path: PathLike) -> None:
+        """As MIB's JSON, with the whole ranking. Other tools need it to be `on` a model."""
+        write_atomically(path, self.to_json())
+        if self.origin is None:
+            warnings.warn(
+                "This circuit does not know its model, so only site-interp can read the file. For "
+                "other tools, save circuit.on(model).",
+                stacklevel=2,
+            )
+
+    def to_json(self) -> str:
+        """What `save` writes."""
+        details: dict[str, Any] = {}
+        if self.is_of_nodes:
+            details.update(heads=self.heads, mlps=self.mlps)
+        if self.origin is None:
+            return circuit_file.written(circuit_file.Stored(None, self._edges or [], None, details))
+        origin = self.origin
+        details.update(method=origin.method, metric=origin.metric, under_edit=origin.under_edit)
+        details.update(ablation=origin.setup.ablation, bos=origin.setup.bos)
+        scores = None if self.ranking is None else self.ranking.scores
+        stored = circuit_file.Stored(origin.graph, self.edges, scores, details, origin.identity)
+        return circuit_file.written(stored)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Circuit":
+        """From a file of ours or of MIB's tools. Its scores keep the signs that they have there."""
+        with circuit_file.opened(path) as stored:
+            details = stored.details
+            circuit = cls(stored.edges)
+            if "heads" in details:
+                of_nodes = cls(heads=details["heads"], mlps=details["mlps"])
+                graph = stored.graph
+                if graph is None or of_nodes.kept(graph).equal(circuit.kept(graph)):  # not edited
+                    circuit = of_nodes
+            if stored.graph is None:
+                return circuit
+            metric = details.get("metric", "")
+            setup = Setup(ablation=details.get("ablation", "resample"), bos=details.get("bos"))
+            if metric in ("logit_diff", "nll", "kl", "later_years"):
+                setup = dataclasses.replace(setup, metric=metric)
+            about = details.get("method", ""), metric, details.get("under_edit", False)
+            circuit.origin = Origin(stored.graph, stored.identity, setup, *about)
+            if stored.scores is not None:
+                circuit.ranking = EdgeScores(stored.scores, circuit.origin)
+            return circuit
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __repr__(self) -> str:
+        if self.is_of_nodes:
+            return f"Circuit(heads={self.heads}, mlps={self.mlps!r})"
+        return f"Circuit({len(self):,} edges)"
+
+    def _repr_html_(self) -> str:
+        if self.is_of_nodes:
+            return display.card("Circuit", {"heads": " ".join(self.heads), "MLPs": self.mlps})
+        first = display.table(["First edges"], [[edge] for edge in self.edges[:10]])
+        return display.card("Circuit", {"edges": f"{len(self):,}"}, first)
+
+
+def require_size(name: str, size: int, graph: Graph, minimum: int = 1) -> None:
+    require_count(name, size, minimum)
+    if size > graph.n_edges:
+        raise OptionError(f"{name} is {size:,}, but there are only {graph.n_edges:,} edges.")
+
+
+def _edge_frame(edges: Sequence[str]) -> pd.DataFrame:
+    rows = [(edge, *edge.split("->")) for edge in edges]
+    return pd.DataFrame(rows, columns=["edge", "source", "reader"])
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    if isinstance(given, str) or not (given is None or isinstance(given, Iterable)):
+        raise OptionError(f"{name} must be a list, not {given!r:.60}.")
+    return [] if given is None else list(given)
+
+
+def _parsed_head(head: Any) -> tuple[int, int]:
+    """Papers write L9H6 as 9.6 too. As a number that could not tell 10.1 from 10.10."""
+    if isinstance(head, str):
+        head = re.sub(r"^a?(\d+)\.h?(\d+)$", r"L\1H\2", head.strip())
+    try:
+        return parse_head(tuple(head) if isinstance(head, list) else head, _MOST, _MOST)
+    except OptionError:
+        raise OptionError(f'A head is named like "L9H6" or "9.6"; got {head!r:.40}.') from None
+
+
+def _parsed_mlp(mlp: Any) -> int:
+    name = usual_spelling(mlp).removeprefix("m")
+    if not name.isdecimal():
+        raise OptionError(f"An MLP is given by its layer, such as 0; got {mlp!r:.40}.")
+    return int(name)

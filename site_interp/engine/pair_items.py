@@ -1,0 +1,72 @@
+"""Pairs in the place of a task's items: their clean prompts, read by a metric of pairs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.data.pairs import Pairs
+from site_interp.data.prompts import Template
+from site_interp.edits.interventions import Intervention, template_of
+from site_interp.engine.cases import Case, encoded
+from site_interp.engine.metrics import Metric
+from site_interp.engine.pair_metrics import PairMetric, behaviour
+from site_interp.engine.questions import Item
+from site_interp.engine.rows import Logits
+from site_interp.errors import OptionError, require_flag
+from site_interp.models.tokens import Prompter
+from site_interp.user_code import takes
+
+
+class PairItems(NamedTuple):
+    items: list[Item]
+    function: Metric
+    """As `score_items` takes a metric."""
+    name: str
+
+
+def pair_items(
+    model: TransformerBridge,
+    pairs: Pairs,
+    edits: Sequence[Intervention | None],
+    metric: str | Metric | None,
+    bos: bool | None,
+    *,
+    as_loss: bool = False,
+) -> PairItems:
+    """`as_loss` turns a named metric so that lower is better. A function is taken as it is."""
+    require_flag("bos", bos, optional=True)
+    if bos is None:
+        bos = (template_of(edits) or Template()).bos
+    prompter = Prompter(model, Template(bos=bos))
+    has_wrong = pairs[0].wrong is not None
+    counts_right = metric == "accuracy"
+    chosen = PairMetric.of(None if counts_right else metric, has_wrong, prompter)
+    cases = encoded(pairs, prompter, takes(chosen.function, "wrong"))
+    chosen.try_on(model, cases)
+    items = [Item(case.clean, case.answers[:1], case) for case in cases]
+    sign = -chosen.sign if as_loss and not callable(metric) else 1
+
+    def accuracy(logits: Logits, targets: Tensor, examples: list[Case]) -> Float[Tensor, " pair"]:
+        return behaviour(logits, examples, has_wrong)[1]
+
+    def value(logits: Logits, targets: Tensor, examples: list[Case]) -> Float[Tensor, " pair"]:
+        return sign * chosen(logits, examples, None)
+
+    def with_plain(
+        logits: Logits, targets: Tensor, examples: list[Case], plain: Logits
+    ) -> Float[Tensor, " pair"]:
+        return sign * chosen(logits, examples, plain)
+
+    if counts_right:
+        return PairItems(items, accuracy, "accuracy")
+    return PairItems(items, with_plain if chosen.reads_clean_logits else value, chosen.name)
+
+
+def require_unset(why: str, **options: Any) -> None:
+    """Refuse options that would have no effect. Each is None where it was not given."""
+    for name, value in options.items():
+        if value is not None:
+            raise OptionError(f"{name} is for {why}.")
