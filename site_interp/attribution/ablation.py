@@ -11,7 +11,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Experiment
-from site_interp.attribution.circuit import EdgeScores
+from site_interp.attribution.circuit import Circuit, EdgeScores
 from site_interp.attribution.circuit_evaluation import edge_curve
 from site_interp.attribution.result import Attribution, example_frame
 from site_interp.attribution.setup import Setup
@@ -63,6 +63,8 @@ def faithfulness(
     require_count("draws", draws, 0)
     if ks is not None and not isinstance(ks, Iterable):
         raise OptionError(f"ks must be a list of sizes, not {ks!r}.")
+    if isinstance(ranking, Circuit):
+        raise OptionError("Give circuit.ranking for its curve, or test it with evaluate_circuit.")
     if isinstance(ranking, EdgeScores):
         with running(model, token_budget, progress):
             return edge_curve(model, pairs, ranking, ks, draws, options)

@@ -184,7 +184,7 @@ class Batch:
                     after_prompt = after + self._given[case_of[reading.tokens.variant]]
                     hooks = edit.hooks(TokenMap(np.zeros_like(after), after_prompt))
                     if self.experiment.wiring:
-                        self.experiment.wiring.require_room_for(hooks)
+                        self.experiment.wiring.require_room_for(hooks, after.shape)
                     yield BatchPass(reading, torch.from_numpy(run), token, Placed(token), hooks)
             done += count
 

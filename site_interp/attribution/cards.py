@@ -63,6 +63,7 @@ def pair_card(
         query = token_at(position, listed, pair, prompt, prompter)
         weights = _pattern(model, prompt, layer, setup.edit, given)[index, query]
         pieces = prompter.pieces(prompt)
+        origin = "the last token" if position in (-1, "END") else f"{pieces[query]!r} at {position}"
         attention = {
             "position": range(len(prompt)),
             "token": pieces,
@@ -76,9 +77,7 @@ def pair_card(
             scored_by=f"{SCORE_NAMES[found.method]}, {found.metric}",
             effect=found.effects[layer, index].item(),
             attention=pd.DataFrame(attention),
-            attention_from="the last token"
-            if position == -1
-            else f"{pieces[query]!r} at {position}",
+            attention_from=origin,
             direct=_direct_effects(experiment, layer, index),
             kinds=_kinds(model, prompter, layer, index),
         )

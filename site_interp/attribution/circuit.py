@@ -1,6 +1,5 @@
 """Scores of edges, and circuits: sets of edges that can be tested, drawn and saved."""
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -16,59 +15,14 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
 from site_interp.attribution import circuit_file
-from site_interp.attribution.setup import Setup
+from site_interp.attribution.circuit_origin import Origin
 from site_interp.data.edges import INPUT, Graph, split_edge, usual_spelling
-from site_interp.data.heads import head_name, parse_head
 from site_interp.errors import ModelMismatchError, OptionError, require_count
 from site_interp.files import PathLike, write_atomically
 from site_interp.models.bridges import require_bridge
-from site_interp.models.identity import ModelIdentity
 from site_interp.models.wiring import graph_of
 
 Kept = Bool[Tensor, "source reader"]
-_MOST = 10**6  # layers or heads, where the model is not known yet
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The model that scores or a circuit belong to, and how they were found."""
-
-    graph: Graph
-    identity: ModelIdentity | None = None
-    setup: Setup = Setup()  # noqa: RUF009
-    method: str = ""
-    metric: str = ""
-    under_edit: bool = False
-    """Which is known even of a file, where the edit itself is not."""
-
-    @classmethod
-    def of(cls, model: TransformerBridge, setup: Setup, method: str, metric: str) -> "Origin":
-        identity = ModelIdentity.of(model)
-        return cls(graph_of(model), identity, setup, method, metric, setup.edit is not None)
-
-    def require_model(self, model: TransformerBridge, allow_other_model: bool) -> None:
-        if self.graph != graph_of(model):
-            raise ModelMismatchError(
-                f"These edges are of a model of {self.graph}, and this one has {graph_of(model)}."
-            )
-        if allow_other_model or self.identity is None:
-            return
-        given = ModelIdentity.of(model)
-        if not self.identity.matches(given):
-            raise ModelMismatchError(
-                f"These edges were found in {self.identity.label}, and the weights of "
-                f"{given.label} differ. To go on, pass allow_other_model=True "
-                "(--allow-other-model)."
-            )
-
-    def setup_for(self, pairs: Any, options: dict[str, Any], owner: str) -> Setup:
-        """That of a test on other pairs."""
-        if self.under_edit and self.setup.edit is None and "edit" not in options:
-            raise OptionError(
-                "These edges were found under an edit, which their file does not hold. Give it as "
-                "edit= (--injection), or give edit=None."
-            )
-        return self.setup.for_test(pairs, options, owner)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -130,7 +84,7 @@ class Circuit:
         self.origin: Origin | None = None
         self.ranking: EdgeScores | None = None
         self._edges = None
-        self.heads = [head_name(*_parsed_head(head)) for head in _listed("heads", heads)]
+        self.heads = list(map(_parsed_head, _listed("heads", heads)))
         self.mlps: list[int] | str = "all"
         if not (isinstance(mlps, str) and mlps == "all"):
             self.mlps = list(map(_parsed_mlp, _listed("mlps", mlps)))
@@ -204,8 +158,7 @@ class Circuit:
         if self.origin is None:
             return circuit_file.written(circuit_file.Stored(None, self._edges or [], None, details))
         origin = self.origin
-        details.update(method=origin.method, metric=origin.metric, under_edit=origin.under_edit)
-        details.update(ablation=origin.setup.ablation, bos=origin.setup.bos)
+        details |= origin.details()
         scores = None if self.ranking is None else self.ranking.scores
         stored = circuit_file.Stored(origin.graph, self.edges, scores, details, origin.identity)
         return circuit_file.written(stored)
@@ -223,12 +176,7 @@ class Circuit:
                     circuit = of_nodes
             if stored.graph is None:
                 return circuit
-            metric = details.get("metric", "")
-            setup = Setup(ablation=details.get("ablation", "resample"), bos=details.get("bos"))
-            if metric in ("logit_diff", "nll", "kl", "later_years"):
-                setup = dataclasses.replace(setup, metric=metric)
-            about = details.get("method", ""), metric, details.get("under_edit", False)
-            circuit.origin = Origin(stored.graph, stored.identity, setup, *about)
+            circuit.origin = Origin.from_file(stored.graph, stored)
             if stored.scores is not None:
                 circuit.ranking = EdgeScores(stored.scores, circuit.origin)
             return circuit
@@ -265,14 +213,11 @@ def _listed(name: str, given: Any) -> list[Any]:
     return [] if given is None else list(given)
 
 
-def _parsed_head(head: Any) -> tuple[int, int]:
-    """Papers write L9H6 as 9.6 too. As a number that could not tell 10.1 from 10.10."""
-    if isinstance(head, str):
-        head = re.sub(r"^a?(\d+)\.h?(\d+)$", r"L\1H\2", head.strip())
-    try:
-        return parse_head(tuple(head) if isinstance(head, list) else head, _MOST, _MOST)
-    except OptionError:
-        raise OptionError(f'A head is named like "L9H6" or "9.6"; got {head!r:.40}.') from None
+def _parsed_head(head: Any) -> str:
+    name = usual_spelling(head)
+    if not re.fullmatch(r"a\d{1,9}\.h\d{1,9}", name):
+        raise OptionError(f'A head is named like "L9H6" or "9.6"; got {head!r:.40}.')
+    return name.replace("a", "L").replace(".h", "H")
 
 
 def _parsed_mlp(mlp: Any) -> int:

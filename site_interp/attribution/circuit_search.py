@@ -16,12 +16,13 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Experiment
-from site_interp.attribution.circuit import Circuit, EdgeScores, Kept, Origin, require_size
+from site_interp.attribution.circuit import Circuit, EdgeScores, Kept, require_size
 from site_interp.attribution.circuit_evaluation import kept_of, run_circuits
+from site_interp.attribution.circuit_origin import Origin
 from site_interp.attribution.edge_pass import EdgePass, edge_experiment, edge_passes
 from site_interp.attribution.edge_scores import POINTS, mean_scores
 from site_interp.attribution.gates import drawn_batches, require_difference
-from site_interp.attribution.setup import Setup, unpatched_runs
+from site_interp.attribution.setup import Setup, unpatched_runs, warn_if_all_zero
 from site_interp.data.prompts import uniforms, without_replacement
 from site_interp.engine.jobs import running
 from site_interp.engine.metrics import kl
@@ -73,10 +74,11 @@ def find_circuit(
         with edge_experiment(model, pairs, setup) as (experiment, listed):
             require_difference(experiment)
             fitted, held_out = (experiment, None) if size else _split(experiment, setup.seed)
-            unpatched_runs(model, experiment, listed, check)
+            runs = unpatched_runs(model, experiment, listed, check)
             origin = Origin.of(model, setup, "gates", experiment.metric.name)
             points = 0 if setup.ablation == "zero" else POINTS
             start = EdgeScores(mean_scores(model, fitted, points), origin)
+            warn_if_all_zero(start.scores, runs)
             ranking = EdgeScores(_learned(model, fitted, start, steps, setup.seed), origin)
             return ranking.top(size or _smallest_size(model, held_out, ranking))
 

@@ -14,13 +14,13 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Experiment
-from site_interp.attribution.circuit import EdgeScores, Origin
+from site_interp.attribution.circuit import EdgeScores
+from site_interp.attribution.circuit_origin import Origin
 from site_interp.attribution.edge_pass import EdgePass, Stream, edge_experiment, edge_passes
-from site_interp.attribution.estimates import differentiable
 from site_interp.attribution.setup import Setup, unpatched_runs, warn_if_all_zero, warn_if_unsuited
 from site_interp.data.edges import HEAD_READERS, Stop
 from site_interp.engine.jobs import running
-from site_interp.engine.metrics import require_finite
+from site_interp.engine.metrics import kl, require_finite
 from site_interp.engine.token_budget import within_memory
 from site_interp.errors import OptionError, require_choice, require_count
 from site_interp.models.hook_points import BLOCK_IN, NamedHook, hook_name
@@ -60,8 +60,6 @@ def attribute_edges(
     require_choice("method", method, ("integrated", "gradient"))
     require_count("points", points)
     warn_if_unsuited(method, setup.ablation)
-    if method == "gradient" and setup.metric == "kl" and setup.direction == "noising":
-        raise OptionError("kl has no gradient at the clean run. Choose another method or metric.")
     with running(model, token_budget, progress), edge_experiment(model, pairs, setup) as made:
         experiment, listed = made
         runs = unpatched_runs(model, experiment, listed, check)
@@ -75,6 +73,8 @@ def mean_scores(
     model: TransformerBridge, experiment: Experiment, points: int
 ) -> Float[Tensor, "source reader"]:
     """With no `points`, the gradient is read at the base run."""
+    if not points and experiment.metric.function is kl and experiment.base == "clean":
+        raise OptionError("kl has no gradient at the clean run. Choose another metric.")
     shares = [1 - i / points for i in range(points)] if points else [0.0]
     total = torch.zeros((), dtype=torch.float64)
     with progress_bar("Scoring edges", len(experiment.cases), "pair") as bar:
@@ -141,7 +141,9 @@ def _point(run: EdgePass, share: float) -> _Point:
         names = [projection_point(layer, kind) for kind in HEAD_READERS]
         hooks += [(name, partial(watch, name)) for name in names]
     with torch.enable_grad():
-        values = differentiable(run.batch.metric(run.one_pass.logits(hooks), run.cases))
+        values = run.batch.metric(run.one_pass.logits(hooks), run.cases)
+        if not values.requires_grad:
+            raise OptionError("This metric has no gradient. Only patch_paths needs none.")
         found = torch.autograd.grad(values.sum(), list(watched.values()), materialize_grads=True)
     return _Point(streams, {name: g.flatten(0, 1) for name, g in zip(watched, found, strict=True)})
 

@@ -26,7 +26,9 @@ def with_marks(
         each = tuple([place] for place in range(len(first)))
         cases = [case._replace(marks=each) for case in experiment.cases]
         return dataclasses.replace(experiment, cases=cases), list(enumerate(prompter.pieces(first)))
-    if not by_name and not any(pairs.positions):
+    if by_name and not any(pairs.positions):
+        raise OptionError(f"{pairs.name} names no positions. Give {option('positions')}.")
+    if not any(pairs.positions):
         raise OptionError(
             f"Scores by position need prompts of one length, or names in {option('positions')}. "
             f"The first has {len(first)} tokens, and there is another length in "
@@ -50,7 +52,9 @@ def named_tokens(
     """The places, in one pair's clean prompt, of all the tokens that hold a part of that word."""
     if name not in pairs.position_names:
         raise OptionError(f"{pairs.name} names {listed(pairs.position_names)}, not {name!r:.40}.")
-    at = pairs.positions[number].get(name, -1) if pairs.positions else -1
+    if name == "END":
+        return [len(prompt) - 1]
+    at = pairs.positions[number][name]
     if isinstance(at, slice):
         text = pairs[number].clean
         before = prompter.tokens(text[: at.start].rstrip(" "))
@@ -62,6 +66,12 @@ def named_tokens(
             first += 1
         return range(first, min(end, len(prompt)))
     places = range(len(prompter.leading), len(prompt))
+    end = {key.upper(): place for key, place in pairs.positions[number].items()}.get("END")
+    if isinstance(end, int) and end not in (-1, len(places) - 1):
+        raise TaskError(
+            f"{pairs.name}, {pairs.places[number]}: its end is token {end}, but this model reads "
+            f"{len(places)} tokens. The positions were counted with another tokenizer."
+        )
     if not -len(places) <= at < len(places):
         raise TaskError(
             f"{pairs.name}, {pairs.places[number]}: {name} is token {at}, but the prompt has only "

@@ -31,7 +31,7 @@ class Attribute(PairOptions):
     by_name: bool = False
     """Also score the named positions, whatever the lengths."""
     positions: tuple[str, ...] = ()
-    """Columns that name positions. Each holds a word of the clean prompt."""
+    """Columns that name positions, which are then scored. Each holds a word of the clean prompt."""
     top: int = 10
     """How many heads to print."""
     out: Path = Path("attribution")
@@ -39,7 +39,7 @@ class Attribute(PairOptions):
 
     def execute(self) -> int:
         require_count("top", self.top)
-        by_position = "named" if self.by_name else self.by_position
+        by_position = "named" if self.by_name or self.positions else self.by_position
         names = [*_FILES, "by_position.csv"] if by_position else _FILES
         outputs = self.outputs(self.out, "attribute", "attribution", names)
         model, name, pairs, circuit, published, options = self.open()

@@ -38,6 +38,7 @@ class Circuit(PairOptions):
             model, pairs, size=self.size, steps=self.steps, limit=self.limit, **options
         )
         assert circuit.ranking is not None
+        outputs.write({"circuit.json": circuit.to_json().encode()}, tidy=True)  # if a test fails
         result = si.evaluate_circuit(model, others, circuit, **options)
         total = len(circuit.ranking.order)
         sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 5)}
@@ -62,20 +63,22 @@ class Circuit(PairOptions):
     def _split(self, loaded: Loaded) -> tuple[Any, Any]:
         """What the circuit is found on, and what it is tested on."""
         pairs = loaded.pairs
-        if loaded.built_in:
-            return pairs, loaded.built_in.pairs(_TEST_PAIRS, f"{self.seed}/held out")
         if isinstance(pairs, si.Task):
             from site_interp.engine.questions import asking_test_items
 
             return pairs, asking_test_items(pairs, loaded.options["edit"], _TEST_PAIRS)
-        if len(pairs) < 5:
+        if loaded.built_in:
+            others = loaded.built_in.pairs(_TEST_PAIRS, f"{self.seed}/held out")
+        elif len(pairs) >= 8:
+            count = min(len(pairs) // 4, _TEST_PAIRS)
+            others = pairs.at(without_replacement(len(pairs), count, self.seed, "circuit/test"))
+        else:
             raise TaskError(
                 f"{pairs.name} has {len(pairs)} pairs. Finding a circuit on some, and testing it "
-                "on others, takes five at the least."
+                "on others, takes eight at the least."
             )
-        count = min(len(pairs) // 4, _TEST_PAIRS)
-        held = without_replacement(len(pairs), count, self.seed, "circuit/test")
-        return pairs.at([i for i in range(len(pairs)) if i not in held]), pairs.at(sorted(held))
+        tested = {pair.clean for pair in others}
+        return pairs.at([i for i, pair in enumerate(pairs) if pair.clean not in tested]), others
 
 
 def _files(

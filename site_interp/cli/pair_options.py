@@ -79,6 +79,8 @@ class PairOptions(EditOptions):
     def open(self) -> Loaded:
         require_count("seed", self.seed, 0)
         built_in = None if self.task else CIRCUITS.get(self.pairs)
+        if (built_in or self.task) and any(self.position_columns().values()):
+            raise OptionError("--positions is for a file of pairs.")
         pairs = built_in.pairs(seed=self.seed) if built_in else self._read()
         has_ids = isinstance(pairs, si.Pairs) and pairs.has_token_ids
         if has_ids and not self.model:

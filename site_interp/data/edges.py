@@ -23,8 +23,15 @@ _EDGE = re.compile(rf"(input|{_NODE})->(logits|m\d{{1,9}}|a\d{{1,9}}\.h\d{{1,9}}
 
 
 def usual_spelling(name: object) -> str:
-    """`L9H6` is `a9.h6`, and `MLP0` is `m0`. Case and spaces mean nothing."""
+    """`L9H6`, `"9.6"` and `(9, 6)` are `a9.h6`, and `MLP0` is `m0`. Case and spaces mean nothing.
+
+    The number 9.6 is no head, since it could not tell 10.1 from 10.10.
+    """
+    if isinstance(name, tuple | list) and len(name) == 2:
+        return f"a{name[0]}.h{name[1]}"
     text = "".join(str(name).lower().split())
+    if isinstance(name, str):
+        text = re.sub(r"\b(\d+)\.(\d+)", r"a\1.h\2", text)
     text = re.sub(r"\bl(\d+)h(\d+)", r"a\1.h\2", text)
     return re.sub(r"\bmlp(\d+)", r"m\1", text)
 

@@ -153,8 +153,8 @@ class Pairs(Sequence[Pair]):
 
     @property
     def position_names(self) -> list[str]:
-        names = list(self.positions[0]) if self.positions else []
-        return names if "end" in map(str.lower, names) else [*names, "END"]
+        names = self.positions[0] if self.positions else ()
+        return [*(name for name in names if name.upper() != "END"), "END"]
 
     @property
     def has_token_ids(self) -> bool:
@@ -226,11 +226,12 @@ def words_in(prompt: str, words: Mapping[str, str], where: str) -> Positions:
     for word in dict.fromkeys(words.values()):
         names = [name for name in words if words[name] == word]
         mentions = list(re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", prompt))
-        mentions = mentions or list(re.finditer(re.escape(word), prompt))  # a part of a word
+        if not mentions:  # a year's last digits, say, or a word of a script without spaces
+            mentions = list(re.finditer(f"(?<![A-Za-z]){re.escape(word)}(?![A-Za-z])", prompt))
         if len(mentions) != len(names):
             raise TaskError(
                 f"{where}: the clean prompt has {word!r:.40} {len(mentions)} times, and "
-                f"{len(names)} positions name it ({', '.join(names)}). Give each mention a column."
+                f"{len(names)} positions name it ({', '.join(names)}). Each mention needs one."
             )
         found |= {name: slice(*at.span()) for name, at in zip(names, mentions, strict=True)}
     return {name: found[name] for name in words}

@@ -37,7 +37,7 @@ from site_interp.engine.metrics import (
     score_items,
     try_on_items,
 )
-from site_interp.engine.pair_items import pair_items, require_unset
+from site_interp.engine.pair_items import pair_items, require_task_or_pairs, require_unset
 from site_interp.engine.questions import Item, Questions, untrained
 from site_interp.errors import OptionError, TaskWarning, require_count
 from site_interp.models.tokens import Prompter
@@ -325,6 +325,7 @@ def measure(
             items, function, name = pair_items(model, task[:limit], listed, metric, bos)
             values = _read_at_tokens(model, items, listed, function)
         else:
+            require_task_or_pairs(task)
             require_unset("pairs. For a task, give template=Template(bos=...)", bos=bos)
             asking.update(split=split, limit=limit, n_shots=n_shots, seed=seed)
             questions = _fair_questions(model, task, listed, template, allow_other_model, **asking)

@@ -9,13 +9,14 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import Template
+from site_interp.data.task import require_task
 from site_interp.edits.interventions import Intervention, template_of
 from site_interp.engine.cases import Case, encoded
 from site_interp.engine.metrics import Metric
 from site_interp.engine.pair_metrics import PairMetric, behaviour
 from site_interp.engine.questions import Item
 from site_interp.engine.rows import Logits
-from site_interp.errors import OptionError, require_flag
+from site_interp.errors import OptionError, SiteError, require_flag
 from site_interp.models.tokens import Prompter
 from site_interp.user_code import takes
 
@@ -63,6 +64,13 @@ def pair_items(
     if counts_right:
         return PairItems(items, accuracy, "accuracy")
     return PairItems(items, with_plain if chosen.reads_clean_logits else value, chosen.name)
+
+
+def require_task_or_pairs(given: object) -> None:
+    try:
+        require_task(given)
+    except SiteError as error:
+        raise type(error)(f"{error} For pairs, see load_pairs.") from None
 
 
 def require_unset(why: str, **options: Any) -> None:

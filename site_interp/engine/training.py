@@ -22,7 +22,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.pairs import Pairs
 from site_interp.data.prompts import Template, TemplateLike, training_draws
-from site_interp.data.task import Task, require_task
+from site_interp.data.task import Task
 from site_interp.edits.edit import Edit
 from site_interp.edits.interventions import check_edits, template_of
 from site_interp.engine.jobs import running
@@ -38,7 +38,7 @@ from site_interp.engine.metrics import (
     values_of,
 )
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks, require_params
-from site_interp.engine.pair_items import pair_items, require_unset
+from site_interp.engine.pair_items import pair_items, require_task_or_pairs, require_unset
 from site_interp.engine.questions import Item, Questions, fit_record
 from site_interp.engine.rows import Prefilled, Reading, Row, Variants, prefilled
 from site_interp.engine.token_budget import within_memory
@@ -171,7 +171,7 @@ def fit_edit(
     if isinstance(task, Pairs):
         require_unset("a task. Pairs are used as written", template=template)
     else:
-        require_task(task)
+        require_task_or_pairs(task)
         require_unset("pairs. For a task, give template=Template(bos=...)", bos=bos)
     require_count("steps", steps, 0)
     require_count("batch_size", batch_size)
@@ -199,7 +199,7 @@ def fit_edit(
         if first.scope == "generated" and targets == "first_token":
             raise OptionError(
                 "An edit whose scope is `generated` cannot change the answer's first token. Fit "
-                'it with loss="answer" or loss="line".'
+                'it on a task, with loss="answer" or loss="line".'
             )
         drawing: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "n_valid": n_valid}
         settings = drawing | {"loss": metric_name(loss), "lr": lr}
@@ -207,8 +207,10 @@ def fit_edit(
             metric = "nll" if loss == "first_token" else loss
             items, function, _ = pair_items(model, task, [first], metric, bos, as_loss=True)
             problem = Problem._of_items(items, seed, **drawing)
-            recipe = {"pairs": task.name, "seed": int(seed), "bos": bos, **settings}
+            recipe = {"pairs": task.name, "seed": int(seed), **settings}
             record: dict[str, Any] = {"identity": ModelIdentity.of(model), "recipe": recipe}
+            if bos is not None:
+                record["template"] = dataclasses.replace(first.template, bos=bos)
         else:
             prompts = template_of([first], template) or Template()
             function = loss if callable(loss) else nll

@@ -67,8 +67,7 @@ class AttributionExplorer(Panel):
             1, min=1, max=len(found.runs), description="Pair", **NARROW
         )
         names = ["END"] if isinstance(self._pairs, Task) else self._pairs.position_names
-        last = next(name for name in names if name.lower() == "end")
-        self.position = widgets.Dropdown(options=names, value=last, description="From", **NARROW)
+        self.position = widgets.Dropdown(options=names, value="END", description="From", **NARROW)
         self.answers = pd.DataFrame()
         note = widgets.HTML(_how_to_read(found))
         columns = score_columns(found.to_frame().dropna(subset="head").head(SHOWN_HEADS))

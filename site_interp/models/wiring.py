@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from site_interp.data.edges import HEAD_READERS, Graph, Stop
 from site_interp.errors import ModelError, OptionError, ran_out_of_memory
-from site_interp.models.architecture import execution_device, replaced_attribute
+from site_interp.models.architecture import execution_device, input_device, replaced_attribute
 from site_interp.models.bridges import model_dtype, plain_logits
 from site_interp.models.hook_points import (
     HEADS,
@@ -37,7 +37,16 @@ Watcher = Callable[[Key, Tensor], Tensor | None]
 
 _LOGITS_IN = "ln_final.hook_in"
 _POST_NORM_IN = "ln1_post.hook_in"
-_BEFORE_SCORES = re.compile(r"\.ln1\.hook_(?!in)|\.attn\.(hook_in|[qkv][._]|hook_[qkv]|hook_rot)")
+# Hook points by their own names, and not their aliases.
+_INSIDE_READING = re.compile(
+    r"ln1\.hook_(?!in)|ln1_post\.hook_(scale|norm)|attn\.(hook_in|[qkv][._]|hook_[qkv]|hook_rot)"
+)
+_ON_THE_STREAM = re.compile(
+    r"blocks\.(\d+\.hook_out|[1-9]\d*\.hook_in)"
+    r"|(ln1|ln2|ln_final)\.hook_in"
+    r"|ln1_post|attn\.(o\.)?hook_(out|hidden)"
+)
+_SPLITTING_SWITCHES = ("use_split_qkv_input", "use_attn_in")
 _PROBE = (3, 4, 5)
 
 
@@ -149,14 +158,29 @@ class Wiring:
                 stack.enter_context(hooked(self.model, hooks))
             yield
 
-    def require_room_for(self, edit_hooks: Sequence[NamedHook]) -> None:
-        """Refuse an edit that a reader with an input of its own would go around."""
-        for name, _ in edit_hooks:
-            if _BEFORE_SCORES.search(hook_point(self.model, name).name):
-                raise OptionError(
-                    f"The edit acts at {name}, between the stream and the heads' queries, keys "
-                    "and values. Edges cannot be followed through it; `attribute` can score heads."
-                )
+    def require_room_for(self, edit_hooks: Sequence[NamedHook], shape: tuple[int, ...]) -> None:
+        """Refuse an edit that a cut edge would go around. `shape` is that of the pass."""
+        for name, function in edit_hooks:
+            point = hook_point(self.model, name)
+            if _INSIDE_READING.search(point.name):
+                cause = "inside the norms or projections by which the heads read and write"
+            elif _ON_THE_STREAM.search(point.name) and not self._only_adds(function, point, shape):
+                cause = "on the stream that carries the edges, and does more than add to it"
+            else:
+                continue
+            raise OptionError(
+                f"The edit acts at {name}, {cause}. Edges cannot be followed through it; "
+                "`attribute` can score heads."
+            )
+
+    def _only_adds(self, function: Callable[..., Any], point: Any, shape: tuple[int, ...]) -> bool:
+        streams = torch.randn(2, *shape, self.graph.d_model, generator=torch.Generator())
+        added = []
+        for x in streams.to(input_device(self.model)):
+            copy = x.clone()  # which the hook may change in place
+            changed = function(copy, hook=point)
+            added.append((copy if changed is None else changed) - x)
+        return torch.allclose(added[0], added[1], rtol=1e-3, atol=1e-3)
 
     def _matrix(self, layer: int, name: str) -> tuple[Float[Tensor, "d_out d_in"], Tensor | None]:
         """A quantised, adapted or offloaded layer is asked for its weights, by the unit vectors."""
@@ -175,6 +199,9 @@ class Wiring:
 
     def _check(self) -> None:
         """On a few tokens, rebuild each reader's input and each projection from their parts."""
+        for switch in _SPLITTING_SWITCHES:
+            if getattr(self.model.cfg, switch, False):
+                self._refuse(f"it needs no split inputs, so call model.set_{switch}(False)")
         layers = range(self.graph.n_layers)
         projected = [projection_point(layer, kind) for layer in layers for kind in HEAD_READERS]
         for name in [*map(self.point, self.graph.stops), *projected]:

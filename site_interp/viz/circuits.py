@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from site_interp.data.edges import INPUT, LOGITS, layer_and_head, node_of
+from site_interp.data.edges import INPUT, LOGITS, layer_and_head, node_of, usual_spelling
 from site_interp.errors import OptionError
 from site_interp.viz.charts import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, styled
 from site_interp.viz.section import Chart, Section
@@ -54,9 +54,11 @@ def circuit(
     if not hasattr(given, "is_of_nodes"):
         raise OptionError("viz.circuit takes a Circuit, or what si.evaluate_circuit returns.")
     edges = given.to_frame()
-    notes = {f"a{layer}.h{head}": note for (layer, head), note in (marked or {}).items()}
+    notes = {usual_spelling(head): note for head, note in (marked or {}).items()}
     charts = {"circuit": _diagram(edges, notes)}
     if curve is not None:
+        if "kl" not in curve:
+            raise OptionError("curve must be the faithfulness of edges, and not of heads.")
         charts["circuit_by_size"] = _curve(curve, len(edges))
     if result is None:
         return Section("The circuit", charts, {}, _ABOUT, "circuit")

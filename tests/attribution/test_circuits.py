@@ -117,9 +117,24 @@ def test_a_file_holds_no_local_path_and_asks_for_its_edit(model_folder, task):
     edit = tiny.random_injection(model)
     si.attribute_edges(model, task, edit=edit, limit=2, **QUIET).top(5).save("a.json")
     assert model_folder.name not in Path("a.json").read_text()
-    with pytest.raises(si.OptionError, match="found under an edit"):
+    with pytest.raises(si.OptionError, match="found with your own edit"):
         si.evaluate_circuit(model, task, si.Circuit.load("a.json"))
     assert si.evaluate_circuit(model, task, si.Circuit.load("a.json"), edit=edit, limit=2).n == 2
+
+
+def test_a_file_keeps_how_a_task_was_asked_and_asks_for_its_metric(model, task):
+    def first(logits, targets):
+        return logits[:, 0]
+
+    options = {"n_shots": 2, "seed": 1, "template": si.Template(bos=False), "metric": first}
+    circuit = si.attribute_edges(model, task, limit=2, **options, **QUIET).top(150)
+    circuit.save("a.json")
+    loaded = si.Circuit.load("a.json")
+    with pytest.raises(si.OptionError, match="your own metric"):
+        si.evaluate_circuit(model, task, loaded)
+    testing = {"limit": 2, "by_node": False, "metric": first}
+    before, after = (si.evaluate_circuit(model, task, c, **testing) for c in (circuit, loaded))
+    assert after.tests.equals(before.tests)
 
 
 @pytest.mark.parametrize(

@@ -274,3 +274,32 @@ def test_a_model_or_an_edit_that_cannot_be_followed_is_refused_by_cause():
         si.attribute_edges(model, PAIRS, edit=Keys(layers=[1]), **QUIET)
     assert foreign_hook(model) is None
     assert model.blocks[0].attn.original_component.num_key_value_groups == 4
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize(
+    "at", ["hook_resid_pre", "ln1.hook_in", "hook_attn_out", "ln2.hook_in", "hook_resid_post"]
+)
+def test_an_edit_of_the_stream_may_only_add_to_it(name, at):
+    class Affine(si.Edit):
+        point = at
+        scale: float
+
+        @staticmethod
+        def apply(x, scale):
+            return scale * x + 0.1
+
+    model, _ = made(name)
+    readers = list(si.Circuit([]).on(model).origin.graph.readers)
+    options = {"edit": Affine(scale=1.0, layers=[1]), **QUIET}
+    paths = si.patch_paths(model, PAIRS[:1], to=readers, **options)
+    close(paths.mlps, si.attribute(model, PAIRS[:1], method="patch", **options).mlps, 1e-3)
+    with pytest.raises(si.OptionError, match="does more than add to it"):
+        si.patch_paths(model, PAIRS, to="logits", edit=Affine(scale=0.5, layers=[1]), **QUIET)
+
+
+def test_split_inputs_are_refused():
+    model = tiny.pair_of(tiny.plain_model("gpt2")).model
+    model.set_use_split_qkv_input(True)
+    with pytest.raises(si.ModelError, match=r"set_use_split_qkv_input\(False\)"):
+        si.attribute_edges(model, PAIRS, **QUIET)

@@ -74,12 +74,21 @@ def test_the_built_in_pairs_name_their_words():
 def test_token_numbers_come_from_an_option_or_from_word_idxs(model, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"word_idxs": {"X": 2, "end": 9}, "prompts": ROWS}))
     from_file = si.load_pairs(tmp_path / "a.json")
-    assert from_file.position_names == ["X", "end"]
-    for pairs in (from_file, si.load_pairs(ROWS, positions={"X": 2, "end": -1})):
-        found = si.attribute(model, pairs, by_position=True, points=1, candidates=0, **QUIET)
+    assert from_file.position_names == ["X", "END"]
+    with pytest.raises(si.TaskError, match="counted with another tokenizer"):
+        si.attribute(model, from_file, by_position=True)
+    for pairs in (from_file[:1], si.load_pairs(ROWS, positions={"X": 2, "end": -1})):
+        found = si.attribute(model, pairs, by_position="named", points=1, candidates=0, **QUIET)
         assert found.by_position["token"].unique().tolist() == ["2", ":"]
     with pytest.raises(si.TaskError, match="X is token 40, but the prompt has only 10"):
         si.attribute(model, si.load_pairs(ROWS, positions={"X": 40}), by_position=True)
+
+
+def test_the_answer_can_name_a_position_but_not_inside_another_word():
+    rows = [{"clean": "Alice saw Al and", "answer": "Al"}]
+    assert si.load_pairs(rows, positions=["answer"]).positions == ({"answer": slice(10, 12)},)
+    with pytest.raises(si.TaskError, match="'Al' 0 times"):
+        si.load_pairs([{"clean": "Alice saw", "answer": "Al"}], positions=["answer"])
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,9 @@ def test_fit_edit_raises_the_logit_difference_and_holds_out_the_last_pairs(
     options = {"make": lambda p: si.ScaleMLPs(gate=p["g"]), "params": {"g": torch.ones(2)}}
     edit = si.fit_edit(model, PAIRS[:1], loss="logit_diff", steps=10, **options)
     assert differences(reference, edit.gate.cpu())[0] > differences(reference, [1, 1])[0] + 0.3
+    bare = si.fit_edit(model, PAIRS, bos=False, steps=1, **options)
+    usual, told = (si.measure(model, PAIRS, {"a": bare}, bos=bos)["a"] for bos in (None, False))
+    assert usual == told
     edit.save(tmp_path / "a.safetensors")
     assert si.Edit.load(tmp_path / "a.safetensors").recipe["loss"] == "logit_diff"
     history = si.fit_edit(model, PAIRS, loss="logit_diff", steps=1, n_valid=2, **options).history

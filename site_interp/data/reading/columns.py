@@ -204,7 +204,8 @@ class PairColumns(ColumnFinder):
                 )
             if candidates:
                 places[role] = candidates[0]
-        if len(set(places.values())) < len(places):
+        fields = [place for role, place in places.items() if role in Pair._fields]
+        if len(set(fields)) < len(fields):
             raise TaskError(f"{where}: two options name the same column.")
         if self.found and list(self.found) != list(places):
             raise TaskError(
@@ -247,7 +248,7 @@ class PairColumns(ColumnFinder):
     def _candidates(self, names: Names) -> dict[str, list[int]]:
         """An option decides, and else the field's own name, and else any usual name."""
         asked = {role: _places_named(names, name) for role, name in self.given.items()}
-        taken = set().union(*asked.values())
+        taken = set().union(*(asked.get(role, ()) for role in Pair._fields))
         if self._are_numbered(names):
             names = () if self.given else Pair._fields[: len(names)]
         free = [(i, name) for i, name in enumerate(names) if i not in taken]

@@ -1,0 +1,83 @@
+"""Which model some edges belong to, and the options that they were found with."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from transformer_lens.model_bridge import TransformerBridge
+
+from site_interp.attribution import circuit_file
+from site_interp.attribution.setup import Setup
+from site_interp.data.edges import Graph
+from site_interp.data.prompts import Template, to_template
+from site_interp.errors import ModelMismatchError, OptionError
+from site_interp.models.identity import ModelIdentity
+from site_interp.models.wiring import graph_of
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that scores or a circuit belong to, and how they were found."""
+
+    graph: Graph
+    identity: ModelIdentity | None = None
+    setup: Setup = Setup()  # noqa: RUF009
+    method: str = ""
+    metric: str = ""
+    lacking: tuple[str, ...] = ()
+    """The options that it was found with, and that its file could not hold: edit and metric."""
+
+    @classmethod
+    def of(cls, model: TransformerBridge, setup: Setup, method: str, metric: str) -> "Origin":
+        return cls(graph_of(model), ModelIdentity.of(model), setup, method, metric)
+
+    @classmethod
+    def from_file(cls, graph: Graph, stored: circuit_file.Stored) -> "Origin":
+        details = stored.details
+        options = dict(details.get("options", {}))
+        if options.get("template"):
+            options["template"] = Template(**options["template"])
+        about = details.get("method", ""), details.get("metric", "")
+        lacking = tuple(details.get("lacking", ()))
+        return cls(graph, stored.identity, Setup(**options), *about, lacking)
+
+    def details(self) -> dict[str, Any]:
+        """For its file."""
+        setup = self.setup
+        options = {name: getattr(setup, name) for name in ("ablation", "bos", "n_shots", "seed")}
+        lacking = set(self.lacking)
+        if setup.template is not None:
+            options["template"] = dataclasses.asdict(to_template(setup.template))
+        if setup.edit is not None:
+            lacking.add("edit")
+        if callable(setup.metric):
+            lacking.add("metric")
+        else:
+            options["metric"] = setup.metric
+        about = {"method": self.method, "metric": self.metric}
+        return about | {"options": options, "lacking": sorted(lacking)}
+
+    def require_model(self, model: TransformerBridge, allow_other_model: bool) -> None:
+        if self.graph != graph_of(model):
+            raise ModelMismatchError(
+                f"These edges are of a model of {self.graph}, and this one has {graph_of(model)}."
+            )
+        if allow_other_model or self.identity is None:
+            return
+        given = ModelIdentity.of(model)
+        if not self.identity.matches(given):
+            raise ModelMismatchError(
+                f"These edges were found in {self.identity.label}, and the weights of "
+                f"{given.label} differ. To go on, pass allow_other_model=True "
+                "(--allow-other-model)."
+            )
+
+    def setup_for(self, pairs: Any, options: dict[str, Any], owner: str) -> Setup:
+        """That of a test on other pairs."""
+        for name in self.lacking:
+            if name not in options:
+                raise OptionError(
+                    f"These edges were found with your own {name}, which their file does not hold. "
+                    f"Give it as {name}=, or give {name}=None."
+                )
+        return self.setup.for_test(pairs, options, owner)
