@@ -8,6 +8,7 @@ import pandas as pd
 import site_interp as si
 from site_interp.cli import StudyOptions, run_script
 from site_interp.data.catalogue import TWELVE_SHORT
+from site_interp.errors import require_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +21,13 @@ class Options(StudyOptions):
 
 
 def main(options: Options) -> int:
+    require_count("cells", options.cells)
     tasks = {task.name: task for task in options.load_tasks()}
     run = options.open_run()
     scores = si.studies.cross_task(run, list(tasks.values()))
     failed = scores[scores["relative"] < 0.5]
     if failed.empty:
-        print("Every cell keeps at least half of its task's own accuracy.")
+        print("No cell was scored at under half of its task's own accuracy.")
         return options.publish([], run.failures)
     sets = failed["task"].isin(TWELVE_SHORT).map({True: "short", False: "others"})
     drawn = failed.sample(frac=1, random_state=options.seed).groupby(sets).head(options.cells)
@@ -47,13 +49,18 @@ def main(options: Options) -> int:
     means.insert(0, "drawn", by_set.size())
     means.insert(0, "failed", sets.value_counts())
     means["won_back_error"] = by_set["won_back"].sem().round(3)
+    sums = by_set.sum(numeric_only=True)
+    lost = sums["own_accuracy"] - sums["donor_accuracy"]
+    means["of_summed_loss"] = ((sums["accuracy"] - sums["donor_accuracy"]) / lost).round(3)
     about = (
         f"Cells that keep under half of their task's own accuracy. With the {options.restored} "
         "most blamed heads restored, and as many random ones: the accuracy, and the share of the "
         "loss won back. Needed, spared: how many of the blamed heads have that role."
     )
     tables = {
-        "failed_transfers": si.viz.table(means, f"{about} Means, and one standard error."),
+        "failed_transfers": si.viz.table(
+            means, f"{about} Means, one standard error, and the share of all the loss."
+        ),
         "failed_transfer_cells": si.viz.table(cells, about),
     }
     return options.publish([si.viz.Section("Failed transfers", tables=tables)], run.failures)

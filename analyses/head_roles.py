@@ -14,7 +14,8 @@ from site_interp.data.catalogue import TWELVE_SHORT
 class Options(HeadOptions):
     tasks: tuple[str, ...] = ("paper",)
     details: Literal["short", "all", "none"] = "short"
-    """The tasks whose roles are also compared across seeds, and tested head by head."""
+    """The tasks whose roles are also compared across seeds, and tested head by head. Where none
+    is among the twelve short ones, short takes all."""
 
 
 def main(options: Options) -> int:
@@ -25,7 +26,7 @@ def main(options: Options) -> int:
     roles = studies.head_roles(run, tasks, search)
     tests = studies.role_tests(run, tasks, search)
     short = [task for task in tasks if task.name in TWELVE_SHORT]
-    detailed = {"short": short, "all": tasks, "none": []}[options.details]
+    detailed = {"short": short or tasks, "all": tasks, "none": []}[options.details]
     agreement = None
     details = []
     if detailed:
@@ -45,21 +46,25 @@ def main(options: Options) -> int:
             rows.append({"set": name, **summary(roles, studies.role_tests(run, some, search))})
     caption = (
         "Heads in each role, as means over the tasks, and the share (%) of SITE's mean gain over "
-        "0-shot that each test keeps. After a slash: with random heads of the same layers."
+        "0-shot that each test keeps. In brackets: the mean of the tasks' own shares. After a "
+        "slash: with random heads of the same layers. Last: the tasks in which the test fails."
     )
     section.tables["role_summary"] = si.viz.table(pd.DataFrame(rows), caption)
     return options.publish([section, *details], run.failures)
 
 
 def summary(roles: pd.DataFrame, tests: pd.DataFrame) -> dict[str, object]:
-    means = tests[tests["level"] == "all"].dropna(subset="random")
+    means = tests[tests["level"] == "all"].dropna(subset="random_kept")
     own = roles[roles["task"].isin(tests["task"])]
     count = own["task"].nunique()
     row: dict[str, object] = {"tasks": count}
     for role in ("needed", "spared"):
         row[role] = f"{(own['role'] == role).sum() / max(count, 1):.1f}"
     for test in means.itertuples():
-        row[test.method] = f"{100 * test.kept:.1f} / {100 * test.random_kept:.1f}"
+        each = tests[(tests["level"] == "task") & (tests["method"] == test.method)]
+        shares = [100 * share for share in (test.kept, each["kept"].mean(), test.random_kept)]
+        failed = (each["verdict"] == "fails").sum()
+        row[test.method] = "{:.1f} ({:.1f}) / {:.1f}; {}".format(*shares, failed)
     return row
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import site_interp as si
 from site_interp.cli import StudyOptions, run_script
 from site_interp.engine.questions import asking_test_items
+from site_interp.settings import CIRCUIT_STEPS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class Options(StudyOptions):
     search: si.HeadSearch = dataclasses.field(default_factory=si.HeadSearch)
     size: int | None = None
     """So many edges. By default the fewest that keep the behaviour."""
-    circuit_steps: int = 200
+    circuit_steps: int = CIRCUIT_STEPS
 
 
 def main(options: Options) -> int:

@@ -24,6 +24,7 @@ import site_interp as si
 from site_interp.cli import EngineOptions, run_script
 from site_interp.cli.outputs import RESULTS, Outputs
 from site_interp.files import write_atomically
+from site_interp.settings import CIRCUIT_STEPS
 from site_interp.viz.charts import GREY, Panels, colours
 from site_interp.viz.export import contents
 
@@ -39,7 +40,7 @@ class Options(EngineOptions):
     methods: tuple[str, ...] = ("integrated", "patch", "gradient", "gates", "random")
     """patch is for heads alone."""
     parts: tuple[Literal["heads", "edges"], ...] = ("heads", "edges")
-    steps: int = 200
+    steps: int = CIRCUIT_STEPS
     """Of the gates on edges."""
     seeds: tuple[int, ...] = (0, 1, 2)
     """Each draws its own pairs."""

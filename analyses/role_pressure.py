@@ -7,7 +7,8 @@ import pandas as pd
 
 import site_interp as si
 from site_interp.cli import HeadOptions, run_script
-from site_interp.studies.roles import TESTS, role_fits
+from site_interp.data.heads import ROLE_TESTS
+from site_interp.studies.roles import role_fits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +29,8 @@ def main(options: Options) -> int:
         counts = roles["role"].value_counts() / roles["task"].nunique()
         tests = si.studies.role_tests(run, tasks, search, draws=0, split="valid")
         kept = tests[tests["level"] == "all"].set_index("method")["kept"]
-        row = {"λ": search.pressure, **counts.reindex(["needed", "spared"])}
-        rows.append(row | dict(100 * kept[list(TESTS)]))
+        row = {"λ": search.pressure, **counts.reindex(["needed", "spared"], fill_value=0)}
+        rows.append(row | dict(100 * kept[list(ROLE_TESTS)]))
     caption = (
         "Heads in each role, and the share (%) of SITE's mean gain over 0-shot that each test "
         "keeps, on validation items."

@@ -19,7 +19,7 @@ from site_interp.attribution.edge_pass import edge_experiment, edge_passes
 from site_interp.data.edges import INPUT, Graph
 from site_interp.data.prompts import without_replacement
 from site_interp.engine.jobs import running
-from site_interp.engine.metrics import kl, require_finite
+from site_interp.engine.metrics import divergence, require_finite
 from site_interp.engine.token_budget import within_memory
 from site_interp.errors import OptionError, TaskError, require_count, require_flag
 from site_interp.progress import progress_bar
@@ -57,7 +57,7 @@ class CircuitResult:
     n: int
 
     def __repr__(self) -> str:
-        tests = self.tests.to_string(index=False, float_format="{:.3f}".format)
+        tests = self.tests.to_string(index=False, float_format="{:z.3f}".format)
         return f"{self.running}\n{self.metric} over {self.n} pairs:\n{tests}"
 
     def _repr_html_(self) -> str:
@@ -215,7 +215,7 @@ def run_circuits(
                     logits = run.logits(1 - kept.float())
                     if number == 0:
                         whole = logits
-                    values = [batch.metric(logits, run.cases), kl(logits, nothing, whole)]
+                    values = [batch.metric(logits, run.cases), divergence(logits, whole)]
                     found[:, number, run.cases] = torch.stack(values).cpu().double()
                     bar.update(len(run.cases))
             parts.append(found)

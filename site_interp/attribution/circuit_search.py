@@ -1,12 +1,16 @@
 """Finding a circuit by learning a gate for each edge.
 
 The integrated gradient picks the candidates, and gives their first order. Each step then draws a
-budget, sets the gates to sigmoid(score − τ) so that they sum to it, and lowers the KL from the
-whole model. Since the budget is new at each step, one fit ranks the edges for every size. Each gate
-is moved half way to a draw of 0 or 1, or else many faint edges would stand in for a few whole ones.
+budget, and sets the gates to sigmoid(score − τ) so that they sum to it. Since the budget is new at
+each step, one fit ranks the edges for every size. Each gate is moved half way to a draw of 0 or 1,
+or else many faint edges would stand in for a few whole ones.
+
+The loss is the KL from the whole model, and a little of how far the metric lies from that model's.
+Single steps are noisy, so the result is a moving average of the scores.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +20,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch import Experiment
-from site_interp.attribution.circuit import Circuit, EdgeScores, Kept, require_size
+from site_interp.attribution.circuit import Circuit, EdgeScores, require_size
 from site_interp.attribution.circuit_evaluation import kept_of, run_circuits
 from site_interp.attribution.circuit_origin import Origin
 from site_interp.attribution.edge_pass import EdgePass, edge_experiment, edge_passes
@@ -25,21 +29,24 @@ from site_interp.attribution.gates import drawn_batches, require_difference
 from site_interp.attribution.setup import Setup, unpatched_runs, warn_if_all_zero
 from site_interp.data.prompts import uniforms, without_replacement
 from site_interp.engine.jobs import running
-from site_interp.engine.metrics import kl
+from site_interp.engine.metrics import divergence
 from site_interp.engine.optimize import Params, optimize_hooks
 from site_interp.engine.token_budget import within_memory
 from site_interp.errors import TaskError, require_count
 from site_interp.methods.gates import gates_summing_to
 from site_interp.models.hook_points import NamedHook
 from site_interp.models.wiring import graph_of
+from site_interp.settings import CIRCUIT_STEPS
 
 _CANDIDATES = 4000
 _BUDGETS = (1 / 80, 1 / 5)  # the least and the most, as shares of the candidates
 _PAIRS_A_STEP = 4
-_RATE = 0.15
-_FAITHFULNESS = (0.85, 1.15)
-_KL_SHARE = 0.1
-_SIZES_AT_ONCE = 4
+_RATE = 0.3
+_AVERAGING = 0.96
+_METRIC_WEIGHT = 0.15  # where both it and the KL are shares of the empty circuit's
+_FIRST_PAIRS = 48  # the most that pick the candidates
+_TOLERANCE = 0.15
+_FINE_STEPS = 4  # of √2, in one coarse step
 
 
 def find_circuit(
@@ -47,7 +54,7 @@ def find_circuit(
     pairs: Any,
     *,
     size: int | None = None,
-    steps: int = 200,
+    steps: int = CIRCUIT_STEPS,
     check: bool = True,
     token_budget: int | None = None,
     progress: bool = True,
@@ -61,8 +68,8 @@ def find_circuit(
     Args:
         pairs: Pairs or a task, as for `attribute`.
         size: So many edges. Without it, a quarter of the pairs is held out, and sizes are tried
-            on those in steps of √2. The result is the smallest whose faithfulness is from 0.85 to
-            1.15, and whose KL is at most a tenth of the empty circuit's.
+            on those in steps of √2. The result is the smallest whose faithfulness is within 0.15
+            of 1, and whose KL is at most 0.15 of the empty circuit's.
         steps: Each takes four pairs.
         options: metric, ablation, edit and the other options of `attribute` that say what is run.
     """
@@ -73,33 +80,47 @@ def find_circuit(
             require_size("size", size, graph_of(model))
         with edge_experiment(model, pairs, setup) as (experiment, listed):
             require_difference(experiment)
-            fitted, held_out = (experiment, None) if size else _split(experiment, setup.seed)
+            if size is None and len(listed) < 4:
+                raise TaskError("Choosing a size takes four pairs or more. Give size=.")
+            held_out, fitted = _split(experiment, 0 if size else len(listed) // 4, setup.seed)
             runs = unpatched_runs(model, experiment, listed, check)
             origin = Origin.of(model, setup, "gates", experiment.metric.name)
             points = 0 if setup.ablation == "zero" else POINTS
-            start = EdgeScores(mean_scores(model, fitted, points), origin)
+            some, _ = _split(fitted, _FIRST_PAIRS, setup.seed)
+            weight = _metric_weight(model, some)
+            start = EdgeScores(mean_scores(model, some, points), origin)
             warn_if_all_zero(start.scores, runs)
-            ranking = EdgeScores(_learned(model, fitted, start, steps, setup.seed), origin)
+            ranking = EdgeScores(_learned(model, fitted, start, weight, steps, setup.seed), origin)
             return ranking.top(size or _smallest_size(model, held_out, ranking))
 
 
-def _split(experiment: Experiment, seed: int) -> tuple[Experiment, Experiment]:
-    """The pairs to fit on, and those that are held out."""
-    count = len(experiment.cases)
-    if count < 4:
-        raise TaskError(f"Choosing a size takes four pairs or more, not {count}. Give size=.")
-    held = set(without_replacement(count, count // 4, seed, "circuit/held out"))
+def _split(experiment: Experiment, count: int, seed: int) -> tuple[Experiment, Experiment]:
+    """Up to so many of its pairs, drawn at random, and the rest."""
+    total = len(experiment.cases)
+    drawn = set(without_replacement(total, min(count, total), seed, f"circuit/split/{count}"))
 
-    def part(is_held: bool) -> Experiment:
-        cases = [case for i, case in enumerate(experiment.cases) if (i in held) == is_held]
+    def part(is_drawn: bool) -> Experiment:
+        cases = [case for i, case in enumerate(experiment.cases) if (i in drawn) == is_drawn]
         return dataclasses.replace(experiment, cases=cases)
 
-    return part(False), part(True)
+    return part(True), part(False)
+
+
+def _metric_weight(model: TransformerBridge, experiment: Experiment) -> float:
+    """In the loss, so that the metric's units do not matter."""
+    runs = run_circuits(model, experiment, list, "Cutting every edge")
+    whole, empty = runs.row(0), runs.row(1)
+    return _METRIC_WEIGHT * empty["kl"] / abs(whole["metric"] - empty["metric"])
 
 
 @within_memory
 def _learned(
-    model: TransformerBridge, experiment: Experiment, start: EdgeScores, steps: int, seed: int
+    model: TransformerBridge,
+    experiment: Experiment,
+    start: EdgeScores,
+    weight: float,
+    steps: int,
+    seed: int,
 ) -> Float[Tensor, "source reader"]:
     """Positive scores. The edges that were no candidates keep their order, below the others."""
     graph = start.origin.graph
@@ -125,7 +146,9 @@ def _learned(
 
     def loss(model: Any, part: tuple[int, EdgePass, Tensor]) -> Tensor:
         _, run, wanted = part
-        return kl(run.one_pass.reading.logits().float(), wanted, wanted).sum() / _PAIRS_A_STEP
+        logits = run.one_pass.reading.logits().float()
+        missed = run.batch.metric(logits, run.cases) - run.batch.metric(wanted, run.cases)
+        return (divergence(logits, wanted) + weight * missed.abs()).sum() / _PAIRS_A_STEP
 
     with drawn_batches(experiment, _PAIRS_A_STEP, seed) as draw:
         fitted = optimize_hooks(
@@ -138,6 +161,7 @@ def _learned(
             steps=steps,
             lr=_RATE,
             checkpoint_every=steps,
+            averaging=min(_AVERAGING, 1 - 1 / steps),
         )
     learned = fitted.params["scores"].cpu()
     values = (1 / ranks).float()
@@ -145,16 +169,24 @@ def _learned(
     return torch.zeros(graph.is_edge.size).index_put((start.order,), values).view_as(start.scores)
 
 
-def _smallest_size(model: TransformerBridge, held_out: Any, ranking: EdgeScores) -> int:
+def _smallest_size(model: TransformerBridge, held_out: Experiment, ranking: EdgeScores) -> int:
+    """Sizes are tried in coarse steps, and then finely from the last whose KL is too high."""
     graph = ranking.origin.graph
     sizes = sorted({min(round(10 * 2 ** (i / 2)), graph.n_edges) for i in range(-6, 50)})
-    for first in range(0, len(sizes), _SIZES_AT_ONCE):
-        some = sizes[first : first + _SIZES_AT_ONCE]
-        circuits: list[Kept] = [kept_of(graph, ranking.order[:size]) for size in some]
-        runs = run_circuits(model, held_out, circuits.copy, f"Trying up to {some[-1]:,} edges")
-        for number, size in enumerate(some, start=2):
-            row = runs.row(number)
-            is_faithful = _FAITHFULNESS[0] <= row["faithfulness"] <= _FAITHFULNESS[1]
-            if is_faithful and row["kl"] <= _KL_SHARE * runs.row(1)["kl"]:
+
+    def tried(some: list[int]) -> list[tuple[bool, bool]]:
+        """For each: whether its KL is low enough, and whether its faithfulness is near 1."""
+        circuits = [kept_of(graph, ranking.order[:size]) for size in some]
+        runs = run_circuits(model, held_out, circuits.copy, "Choosing a size")
+        empty, *rows = map(runs.row, range(1, 2 + len(some)))
+        most_kl = _TOLERANCE * empty["kl"]
+        return [(row["kl"] <= most_kl, abs(row["faithfulness"] - 1) <= _TOLERANCE) for row in rows]
+
+    coarse = tried(sizes[_FINE_STEPS - 1 : -_FINE_STEPS : _FINE_STEPS])
+    too_small = len(list(itertools.takewhile(lambda verdicts: not verdicts[0], coarse)))
+    for first in range(too_small * _FINE_STEPS, len(sizes), _FINE_STEPS):
+        some = sizes[first : first + _FINE_STEPS]
+        for size, verdicts in zip(some, tried(some), strict=True):
+            if all(verdicts):
                 return size
     return graph.n_edges

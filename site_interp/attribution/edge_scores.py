@@ -153,12 +153,12 @@ def _through_heads(
 ) -> Float[Tensor, "head cell d_model"]:
     """The gradient at the input of each head's q, k or v, summed over the points."""
     weight, _ = run.wiring.projection(stop.layer, kind, torch.arange(run.graph.n_heads))
-    total = torch.zeros((), device=weight.device)
+    total = torch.zeros(len(weight), *run.changes.shape[1:], device=weight.device)
     for point in points:
         gradient = point.gradients[projection_point(stop.layer, kind)]
         after_norm = torch.bmm(gradient.transpose(0, 1), weight)
         with torch.enable_grad():
             copies = point.streams[run.wiring.point(stop)].expand_as(after_norm).requires_grad_()
             normed = run.wiring.normed(stop.layer, copies)
-        total = total + torch.autograd.grad(normed, copies, after_norm)[0].float()
+        total += torch.autograd.grad(normed, copies, after_norm)[0]
     return total

@@ -9,6 +9,7 @@ import site_interp as si
 from site_interp.cli.pair_options import Loaded, PairOptions
 from site_interp.data.prompts import without_replacement
 from site_interp.errors import TaskError, require_count
+from site_interp.settings import CIRCUIT_STEPS
 
 _TEST_PAIRS = 24
 _FILES = ("circuit.json", "tests.csv", "nodes.csv", "faithfulness.csv", "circuit.html")
@@ -20,7 +21,7 @@ class Circuit(PairOptions):
 
     size: int | None = None
     """So many edges. By default the fewest that keep the behaviour."""
-    steps: int = 200
+    steps: int = CIRCUIT_STEPS
     """Of the fit."""
     out: Path = Path("circuit")
     """A folder for circuit.json, circuit.html and the tests' CSVs."""

@@ -25,7 +25,7 @@ _HEADS_SHOWN = 10
 _FEW_ITEMS = 20
 _NEEDS = {
     "content": "need this task's embedding",
-    "generic": "work on any task's",
+    "generic": "work on the other tasks' mean",
     "silenced": "only have to be silenced",
     "": "none of those is shown",
 }
@@ -79,13 +79,13 @@ class Heads(RunOptions):
                 f"{(own['role'] == role).sum()} {role}" for role in ("needed", "spared", "free")
             ]
             print(f"{name}: of {len(own)} heads, {', '.join(counts)}")
-            print("  Needed: the task fails unless these are injected.")
+            print("  Needed: these stay open when all gates are pressed shut.")
             _print_groups(needs[needs["task"] == name], "need", _NEEDS)
-            print("  Spared: the task fails if these are injected. They attend mostly to:")
+            print("  Spared: these stay shut when all are pressed open. They attend mostly to:")
             _print_groups(attention[attention["task"] == name], "attends_to", _PARTS)
             _print_tests(tests[tests["task"] == name])
             if agreement is not None:
-                for row in agreement[agreement["task"] == name].itertuples():
+                for row in agreement[agreement["task"] == name].dropna().itertuples():
                     print(
                         f"  {row.seeds} seeds agree on the {row.role} heads at κ = {row.kappa:.2f}."
                     )
@@ -141,12 +141,16 @@ def _print_groups(heads: "pd.DataFrame", column: str, headings: dict[str, str]) 
 
 def _print_tests(tests: "pd.DataFrame") -> None:
     heading = f"On {tests['n'].max()} test items"
-    print(f"  {heading:<22}accuracy  95% interval   exact  random heads")
+    print(f"  {heading:<22}accuracy  95% interval   exact  random heads  verdict")
     for row in tests[tests["n"] > 0].itertuples():
         interval = f"{row.low:.0%} to {row.high:.0%}"
         drawn = "" if math.isnan(row.random) else f"{row.random:.0%}"
         scores = f"{row.accuracy:>8.0%}{interval:>14}{row.exact_accuracy:>8.0%}{drawn:>14}"
-        print(f"    {row.method:<20}{scores}".rstrip())
+        print(f"    {row.method:<20}{scores}  {row.verdict}".rstrip())
+    if (tests["verdict"] == "fails").any():
+        print("  Not every test holds, so do not rely on these roles.")
+    elif (tests["verdict"] == "").all():
+        print("  SITE gains nothing over 0-shot, so no test supports these roles.")
 
 
 def _print_effects(effects: "pd.DataFrame") -> None:

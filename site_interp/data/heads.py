@@ -29,6 +29,10 @@ SCORE_MEANINGS = {
     "paths": "How much worse the metric gets when only the chosen readers get this component's "
     "replacement, and all others what it gives now.",
 }
+ROLES = ("spared", "free", "needed")
+"""A role's code is its place here."""
+ROLE_TESTS = ("needed alone", "all but spared", "free at random", "needed off", "spared on")
+"""The accuracy should stay in the first three, and fall in the others."""
 
 
 def head_name(layer: int, head: int) -> str:

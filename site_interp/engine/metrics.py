@@ -50,6 +50,10 @@ def nll(logits: Logits, targets: Int[Tensor, " token"]) -> Float[Tensor, " token
 
 def kl(logits: Logits, targets: Int[Tensor, " token"], plain: Logits) -> Float[Tensor, " token"]:
     """The divergence KL(plain ‖ edited) of the next token's distribution."""
+    return divergence(logits, plain)
+
+
+def divergence(logits: Logits, plain: Logits) -> Float[Tensor, " token"]:
     before = plain.log_softmax(-1)
     return (before.exp() * (before - logits.log_softmax(-1))).sum(-1)
 

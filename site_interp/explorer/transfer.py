@@ -198,7 +198,12 @@ class TransferExplorer(Panel):
         self.answer.value = note + display.table(header, lines)
 
     def _make_card(self) -> HeadCard:
-        return head_card(self._run, list(self._tasks.values()), self.task.value, self.head.value)
+        """Under the donor's α, with this head as open as either task has it, and then shut."""
+        own = self._fits[self.task.value]
+        alpha = self._fits[self.donor.value].alpha
+        alpha[self._place] = max(alpha[self._place], own.alpha[self._place])
+        which = list(self._tasks.values()), self.task.value, self.head.value
+        return head_card(self._run, *which, fit_name="donor's", injected=own.replace(alpha=alpha))
 
 
 def _worst_cell(scores: pd.DataFrame) -> tuple[str, str]:

@@ -6,6 +6,7 @@ head's share is its **blame**. It is tested on test items: the most blamed heads
 back, and so do as many random heads of those on which the two tasks disagree.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,8 @@ def explain_transfer(
     `donor_accuracy` to `own_accuracy`, and NaN if the donor's α does as well.
     """
     require_count("draws", draws)
+    if not isinstance(sizes, Sequence):
+        raise OptionError(f"sizes must be a list, not {sizes!r}.")
     for size in sizes:
         require_count("Each of sizes", size)
     task, donor = (one if isinstance(one, Task) else load_task(one) for one in (task, donor))
@@ -97,7 +100,9 @@ def _sound(result: Any) -> Any:
 def _blame(run: Run, task: Task, own: Injection, start: Alpha) -> Alpha:
     shares = (torch.arange(_POINTS) + 0.5) / _POINTS
     line = [own.replace(alpha=start.lerp(own.alpha, share)) for share in shares]
-    probe = Probe(task, line, split="train", limit=_EXAMPLES, of="gradient")
+    order = without_replacement(len(task.train), len(task.train), run.seed, "blame")
+    shuffled = dataclasses.replace(task, train=[task.train[i] for i in order])  # it may be sorted
+    probe = Probe(shuffled, line, split="train", limit=_EXAMPLES, of="gradient")
     gradients = _sound(run.measure([probe])[0])
     return (start - own.alpha) * gradients.mean(0)
 
@@ -164,6 +169,7 @@ the failure."""
 
 def draw_explain_transfer(why: pd.DataFrame) -> Section:
     """From `studies.explain_transfer`."""
+    why = why.sort_values("rank")
     cell = why.iloc[0]
     tested = why[why["accuracy"].notna()]
     figure = go.Figure()
@@ -195,4 +201,4 @@ def draw_explain_transfer(why: pd.DataFrame) -> Section:
     }
     table = plain_table("The most blamed heads. Blame is in nats.", columns, why, text_columns=3)
     charts = {"restored_heads": Chart(styled(figure, 600, 380), caption, tested)}
-    return Section("Why this transfer fails", charts, {"blame": table}, _ABOUT, "explain_transfer")
+    return Section("The heads to blame", charts, {"blame": table}, _ABOUT, "explain_transfer")

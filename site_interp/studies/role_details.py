@@ -93,7 +93,7 @@ def _ask(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> tuple
 
 _ABOUT = """\
 With the other needed heads injected, each needed head was left alone, set to zero, and given the \
-other tasks' mean. That tells whether it needs this task's embedding, works on any task's, or only \
+other tasks' mean. That tells whether it needs this task's embedding, works on that mean, or only \
 has to be silenced. Then all of them were set to that mean in prompts that have examples. If this \
 hurts more than it does for random heads, the model uses them when it learns from examples.
 

@@ -16,12 +16,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from site_interp.data.heads import head_name
+from site_interp.data.heads import ROLE_TESTS, ROLES, head_name
 from site_interp.data.prompts import without_replacement
 from site_interp.data.task import Task, by_name
 from site_interp.edits.injection import Alpha, Injection
@@ -35,14 +34,8 @@ from site_interp.studies.controls import same_layers
 from site_interp.studies.seeds import kappa
 from site_interp.studies.short_lists import DEFAULT
 from site_interp.studies.statistics import compare
-from site_interp.viz.charts import BLUE, GREY, ORANGE, Panels, error_bars, styled
-from site_interp.viz.section import Chart, Section
-from site_interp.viz.tables import Cell, Table, both_estimates, percent, plain_table
 
-ROLES = ("spared", "free", "needed")
-"""A role's code is its place here."""
-SPARED, FREE, NEEDED = range(3)
-TESTS = ("needed alone", "all but spared", "free at random", "needed off", "spared on")
+SPARED, FREE, NEEDED = range(len(ROLES))
 Codes = Int[Tensor, "layer head"]
 
 
@@ -135,10 +128,12 @@ def role_tests(
     | needed off | SITE's hard gates, less the needed | fall |
     | spared on | SITE's hard gates, and the spared | fall |
 
-    `random` is the same test with the roles moved at random within each layer, as the mean of
-    `draws` draws. `kept` and `random_kept` are shares of what SITE gains over 0-shot, and NaN
-    where it gains nothing. SITE is here the run's recipe with nothing fitted but α. To choose
-    the settings of `search`, take the `split` valid.
+    `random` is the same test with as many gates changed in each layer, but at random heads, as the
+    mean of `draws` draws. `kept` and `random_kept` are shares of what SITE gains over 0-shot, and
+    NaN where it gains nothing. The `verdict` is that a test `holds` if it keeps over half where the
+    accuracy should stay, or under half where it should fall, and else that it `fails`. SITE is here
+    the run's recipe with nothing fitted but α. To choose the settings of `search`, take the `split`
+    valid.
     """
     require_count("draws", draws, 0)
     found = fitted_roles(run, tasks, search)
@@ -151,13 +146,12 @@ def role_tests(
         trials += [prompted(task, 0), Trial(task, site, labels={"method": "SITE"})]
         if isinstance(site, Failed) or isinstance(roles, Failed):
             failure: Any = site if isinstance(site, Failed) else roles
-            trials += [Trial(task, failure, labels={"method": test}) for test in TESTS]
+            trials += [Trial(task, failure, labels={"method": test}) for test in ROLE_TESTS]
             continue
         for test, gates in _test_gates(roles.codes, site.alpha, run.seed).items():
             trials.append(Trial(task, site.replace(alpha=gates), labels={"method": test}))
         for draw in range(draws):
-            moved = same_layers(roles.codes, run.seed, draw)
-            for test, gates in _test_gates(moved, site.alpha, run.seed).items():
+            for test, gates in _random_gates(roles.codes, site.alpha, run.seed, draw).items():
                 labels = {"method": test, "draw": draw}
                 trials.append(Trial(task, site.replace(alpha=gates), exact=False, labels=labels))
     trials = [dataclasses.replace(trial, split=split) for trial in trials]
@@ -178,7 +172,20 @@ def _test_gates(codes: Codes, alpha: Alpha, seed: int) -> dict[str, Alpha]:
     order = without_replacement(codes.numel(), codes.numel(), seed, "roles/coins")
     coins = torch.tensor(order).view_as(codes) % 2 == 0
     gates = needed, ~spared, needed | (coins & ~spared), hard & ~needed, hard | spared
-    return {test: gate.float() for test, gate in zip(TESTS, gates, strict=True)}
+    return {test: gate.float() for test, gate in zip(ROLE_TESTS, gates, strict=True)}
+
+
+def _random_gates(codes: Codes, alpha: Alpha, seed: int, draw: int) -> dict[str, Alpha]:
+    """In each layer, the last two tests flip as many of SITE's hard gates as the real ones do."""
+    gates = _test_gates(same_layers(codes, seed, draw), alpha, seed)
+    real = _test_gates(codes, alpha, seed)
+    hard = alpha > 0.5
+    order = same_layers(torch.arange(alpha.shape[1]).expand_as(alpha), seed, draw)
+    for test, eligible in {"needed off": hard, "spared on": ~hard}.items():
+        counts = (real[test].bool() != hard).sum(1, keepdim=True)
+        ranks = order.where(eligible, alpha.shape[1]).argsort(1).argsort(1)
+        gates[test] = (hard ^ (ranks < counts)).float()
+    return gates
 
 
 def _random_accuracies(frame: pd.DataFrame, drawn: pd.DataFrame) -> list[float]:
@@ -201,7 +208,10 @@ def _with_shares_kept(frame: pd.DataFrame) -> pd.DataFrame:
     gained = beside_each_row("SITE") - floor
     gained = gained.where(gained > 0)
     kept = (frame["accuracy"] - floor) / gained
-    return frame.assign(kept=kept, random_kept=(frame["random"] - floor) / gained)
+    holds = (kept > 0.5).where(frame["method"].isin(ROLE_TESTS[:3]), kept < 0.5)
+    verdict = holds.map({True: "holds", False: "fails"})
+    verdict = verdict.where(frame["method"].isin(ROLE_TESTS) & kept.notna(), "")
+    return frame.assign(kept=kept, random_kept=(frame["random"] - floor) / gained, verdict=verdict)
 
 
 def role_agreement(
@@ -210,8 +220,8 @@ def role_agreement(
     """For each `task` and `role`: its `heads` under the run's seed, and how far `seeds` agree.
 
     `kappa` is Cohen's κ of two seeds' sets, as a mean over the pairs of seeds. `opposed` is the
-    mean number of the role's heads to which another seed gives the opposite one. Each seed draws
-    its own embedding and examples.
+    mean number of heads that one seed needs and another spares. Each seed draws its own embedding
+    and examples, and the further seeds take only the search's `seed_prompts` prompts.
     """
     require_count("seeds", seeds, 2)
     prompts = min(run.recipe.n_prompts, search.seed_prompts)
@@ -242,112 +252,4 @@ def _ask(
     return roles, role_tests(run, tasks, search), role_agreement(run, tasks, search, seeds=seeds)
 
 
-_COLOURS = {"spared": ORANGE, "free": "#EEE", "needed": BLUE}
-_ABOUT = """\
-Each task was fitted twice more, with every gate pressed down and with every gate pressed up. A \
-head that stays open under both is needed: the task fails unless it is injected. One that stays \
-shut under both is spared: it must go on reading the prompt. The others are free, and their α is \
-noise.
-
-Five tests put that to items that the fits never saw. In the first three the accuracy should \
-stay near SITE's, and in the last two it should fall to 0-shot's. Each stands beside the same test \
-with the roles moved at random within their layers."""
-
-
-def draw_head_roles(
-    roles: pd.DataFrame, tests: pd.DataFrame | None = None, agreement: pd.DataFrame | None = None
-) -> Section:
-    """From `studies.head_roles` and, if given, `role_tests` and `role_agreement`."""
-    charts = {}
-    tables = {}
-    if len(roles):
-        charts["head_roles"] = Chart(_role_maps(roles), "Each head's role in each task.", roles)
-        if tests is not None:
-            charts["role_tests_mean"] = _tests_chart(tests)
-            tables["role_tests"] = _tests_table(tests)
-    if agreement is not None and len(agreement):
-        tables["role_agreement"] = _agreement_table(agreement)
-    return Section("Head roles", charts, tables, _ABOUT, "head_roles")
-
-
-def _role_maps(roles: pd.DataFrame) -> go.Figure:
-    panels = Panels(roles["task"], "Layer", "Head")
-    if len(panels.names) == 1:
-        panels.enlarge(340)
-    for task, rows in roles.groupby("task", sort=False):
-        grid = rows.pivot(index="head", columns="layer", values="role")
-        panels.figure.add_heatmap(
-            z=grid.map(ROLES.index).to_numpy(),
-            text=grid.to_numpy(),
-            coloraxis="coloraxis",
-            hovertemplate="L%{x}H%{y}: %{text}<extra></extra>",
-            **panels.place(task),
-        )
-    bands = [(end / 3, _COLOURS[role]) for i, role in enumerate(ROLES) for end in (i, i + 1)]
-    bar = {"tickvals": [SPARED, FREE, NEEDED], "ticktext": ROLES, "ticks": "", "thickness": 14}
-    bar |= {"lenmode": "pixels", "len": 100, "y": 1, "yanchor": "top"}
-    axis = {"colorscale": bands, "cmin": -0.5, "cmax": 2.5, "colorbar": bar}
-    return panels.finish(coloraxis=axis)
-
-
-def _tests_chart(tests: pd.DataFrame) -> Chart:
-    means = tests[tests["level"] == "all"]
-    drawn = means[means["method"].isin(TESTS)]
-    figure = go.Figure()
-    figure.add_bar(
-        x=means["method"],
-        y=100 * means["accuracy"],
-        error_y=error_bars(means),
-        name="As fitted",
-        marker_color=BLUE,
-    )
-    figure.add_bar(x=drawn["method"], y=100 * drawn["random"], name="Random", marker_color=GREY)
-    figure.update_traces(hovertemplate="%{x}: %{y:.1f}%")
-    figure.update_yaxes(title="Accuracy (%)", range=[0, 103], showgrid=True)
-    caption = f"The five tests, as means of {means['tasks'].max()} tasks, with 95% intervals."
-    return Chart(styled(figure, 820, 380), caption, means)
-
-
-def _tests_table(tests: pd.DataFrame) -> Table:
-    methods = ["0-shot", "SITE", *TESTS]
-
-    def scores(name: str, rows: pd.DataFrame) -> list[Cell]:
-        return [Cell(name), *(both_estimates(rows.loc[method]) for method in methods)]
-
-    def shares(name: str, values: pd.Series) -> list[Cell]:
-        return [Cell(name), *map(Cell, percent(values[methods], missing=""))]
-
-    each = tests[tests["level"] == "task"].set_index("method").groupby("task", sort=False)
-    blocks = [[scores(task, rows), shares("random", rows["random"])] for task, rows in each]
-    means = tests[tests["level"] == "all"].set_index("method")
-    last = [scores(f"Mean ({means['tasks'].max()})", means), shares("random", means["random"])]
-    last += [shares("Gain kept", means["kept"]), shares("random", means["random_kept"])]
-    caption = (
-        "Accuracy / exact accuracy (%) in the five tests, with 95% intervals. Random: the "
-        "accuracy with the roles moved at random within their layers. Gain kept: the share of "
-        "what SITE gains over 0-shot."
-    )
-    return Table(caption, ["Task", *methods], [*blocks, last], tests)
-
-
-def _agreement_table(agreement: pd.DataFrame) -> Table:
-    columns = {"Task": agreement["task"].unique()}
-    last = ["Mean"]
-    for role, rows in agreement.groupby("role", sort=False):
-        shown = {
-            role.capitalize(): (rows["heads"], "{:.0f}"),
-            f"κ, {role}": (rows["kappa"], "{:.2f}"),
-            f"Opposed, {role}": (rows["opposed"], "{:.1f}"),
-        }
-        for heading, (values, pattern) in shown.items():
-            columns[heading] = values.map(pattern.format)
-            last.append(pattern.format(values.mean()))
-    caption = (
-        f"The heads in each role, and how far {agreement['seeds'].iloc[0]} seeds agree. κ is 1 "
-        "for the same heads, and 0 for chance. Opposed: heads that another seed gives the "
-        "opposite role."
-    )
-    return plain_table(caption, columns, agreement, last)
-
-
-HEAD_ROLES = Analysis("head_roles", _ask, draw=draw_head_roles, group="head_roles", place=8)
+HEAD_ROLES = Analysis("head_roles", _ask, draw="head_roles", group="head_roles", place=8)

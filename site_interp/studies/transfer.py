@@ -147,7 +147,8 @@ that was tested, a column the task whose α it got, and the diagonal is SITE its
 
 The last column is the control: α = 0.5 at every head, which nobody trained. A row that is bright \
 there works with almost any heads, so its other bright cells say little. Only a cell that beats \
-its control shows that the other task's heads help."""
+its control shows that the other task's heads help. Under the tuned recipe, every cell and the \
+control keep the row's own offsets and tail, which were trained."""
 
 
 def draw_cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] = "kind") -> Section:
@@ -264,7 +265,7 @@ def _extremes(rows: pd.DataFrame, count: int, best: bool) -> pd.DataFrame:
         torn.discard(values.max())
     elif values.min() < values.max():
         torn.discard(values.min())
-    return first.assign(listed=~first["accuracy"].isin(torn))
+    return first.assign(listed=~first["accuracy"].isin(torn) & first["accuracy"].notna())
 
 
 TRANSFER = Analysis("cross_task", cross_task, draw=draw_cross_task, trials=transfer_trials, place=4)

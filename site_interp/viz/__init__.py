@@ -14,6 +14,7 @@ from site_interp.viz.charts import heatmap
 from site_interp.viz.circuits import circuit
 from site_interp.viz.export import save, write_report
 from site_interp.viz.heads import attribution, head_card, pair_card
+from site_interp.viz.roles import head_roles
 from site_interp.viz.section import Chart, Section, draw
 from site_interp.viz.tables import Table, table
 
@@ -27,7 +28,6 @@ _DRAWN_IN = {
     "explain_transfer": "blame",
     "faithfulness": "rankings",
     "hard_injection": "comparisons",
-    "head_roles": "roles",
     "main_results": "comparisons",
     "role_details": "role_details",
     "runtime": "runtimes",
@@ -46,6 +46,7 @@ __all__ = [
     "circuit",
     "draw",
     "head_card",
+    "head_roles",
     "heatmap",
     "pair_card",
     "save",

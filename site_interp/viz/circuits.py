@@ -193,7 +193,7 @@ def _curve(curve: pd.DataFrame, size: int) -> Chart:
         mode="lines+markers", hovertemplate="%{x:,} edges: %{y:.3f}<extra></extra>"
     )
     figure.add_vline(size, line={"color": GREY, "dash": "dot", "width": 1}, opacity=1)
-    figure.update_xaxes(title="Edges kept", type="log", dtick="D2")
+    figure.update_xaxes(title="Edges kept", type="log", nticks=10)
     figure.update_yaxes(showgrid=True, rangemode="tozero")
     figure.update_layout(yaxis_title="Faithfulness", yaxis2_title="KL")
     caption = "Circuits of other sizes, from the same ranking. The dotted line marks this one."
@@ -225,4 +225,4 @@ def _nodes(nodes: pd.DataFrame, notes: Mapping[str, str]) -> Table:
 
 def _with_errors(values: pd.Series, errors: pd.Series) -> list[str]:
     spreads = [f" ± {error:.3f}" if error > 0 else "" for error in errors]
-    return [f"{value:.3f}{spread}" for value, spread in zip(values, spreads, strict=True)]
+    return [f"{value:z.3f}{spread}" for value, spread in zip(values, spreads, strict=True)]

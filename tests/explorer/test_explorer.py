@@ -99,6 +99,8 @@ def test_a_failed_transfer_opens_first_and_one_restored_head_mends_it(tmp_path):
 
     assert (explorer.task.value, explorer.donor.value) == ("read", "ignore")
     assert explorer.card.name == explorer.head.value == planted.READER
+    injected, left_alone = explorer.card.removal["probability"][:2]
+    assert left_alone > injected + 0.2
     assert (explorer.map.data[-1].x[0], explorer.donor_map.data[-1].y[0]) == (1, 3)
     assert all(right("own")) and not right("donor")[0] and not right("restored")[0]
     explorer.switch.value = True
@@ -143,7 +145,7 @@ def test_the_ioi_notebook_runs(kernel, model_folder, tmp_path):
         1
     ].source += f"\nMODEL, PAIRS, HELD_OUT = {str(model_folder)!r}, PAIRS[:2], PAIRS[:2]"
     notebook.cells[1].source += "\nPAIRS = HELD_OUT = [(*pair[:2], 's', 'c') for pair in PAIRS]"
-    notebook.cells[1].source += "\nSTEPS = 2"
+    notebook.cells[1].source += "\nPAIRS, STEPS = si.load_pairs(PAIRS, positions={'a': 3}), 2"
     outputs = outputs_of(notebook, kernel, tmp_path)
     kinds = [kind for output in outputs for kind in output.get("data", ())]
     assert kinds.count("application/vnd.plotly.v1+json") == 4

@@ -77,10 +77,31 @@ def test_each_test_opens_the_gates_that_it_names():
     assert spared == 0 and 0.3 < free < 0.7 and needed == 1
 
 
+def test_random_heads_flip_as_many_gates_in_each_layer():
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(3, (6, 12), generator=generator)
+    alpha = torch.rand(6, 12, generator=generator)
+    real = roles._test_gates(codes, alpha, seed=0)
+    drawn = roles._random_gates(codes, alpha, seed=0, draw=0)
+    for test in ("needed off", "spared on"):
+        changes = [gates[test] - (alpha > 0.5).float() for gates in (real, drawn)]
+        assert changes[0].sum(1).equal(changes[1].sum(1)) and not changes[0].equal(changes[1])
+        assert changes[1].abs().sum() == changes[0].abs().sum()
+
+
+def test_a_test_fails_on_the_wrong_side_of_half_the_gain():
+    methods = ["0-shot", "SITE", *roles.ROLE_TESTS]
+    frame = pd.DataFrame({"method": methods, "accuracy": [0.2, 0.8, 0.7, 0.4, 0.9, 0.3, 0.6]})
+    frame = frame.assign(level="task", task="a", kind="b", random=0.5)
+    verdicts = ["", "", "holds", "fails", "holds", "holds", "fails"]
+    assert roles._with_shares_kept(frame)["verdict"].tolist() == verdicts
+    assert set(roles._with_shares_kept(frame.assign(accuracy=0.2))["verdict"]) == {""}
+
+
 def test_the_tests_hold_and_random_heads_fail_them(known):
     tests = si.studies.role_tests(*known, SEARCH).query("task == 'read'").set_index("method")
-    assert tests.loc[["SITE", *roles.TESTS[:3]], "accuracy"].tolist() == [1] * 4
-    assert (tests.loc[list(roles.TESTS[3:]), "accuracy"] < 0.7).all()
+    assert tests.loc[["SITE", *roles.ROLE_TESTS[:3]], "accuracy"].tolist() == [1] * 4
+    assert (tests.loc[list(roles.ROLE_TESTS[3:]), "accuracy"] < 0.7).all()
     assert tests.loc["needed alone", "random"] < 0.7 < tests.loc["spared on", "random"]
     floor = tests.loc["0-shot", "accuracy"]
     assert tests["kept"].tolist() == pytest.approx((tests["accuracy"] - floor) / (1 - floor))
