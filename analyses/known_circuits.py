@@ -1,7 +1,7 @@
 """How well does each attribution method find the circuits that are published for GPT-2 small?
 
 On heads, each is scored by its AUROC against the published ones, and by its faithfulness on other
-pairs. On edges, it is scored by MIB's CPR and CMD, and by faithfulness and KL at each size. It is
+pairs. On edges, it is scored by MIB's CPR and CMD, and by faithfulness and KL at each size. Heads are
 timed too, so run it on an idle machine. Finished rows are kept in the run folder's
 `known_circuits/`; delete that to time them again.
 """
@@ -100,7 +100,7 @@ def measured_edges(
         draws = torch.Generator().manual_seed(seed)
         ranking = si.EdgeScores(torch.rand(origin.graph.is_edge.shape, generator=draws), origin)
     elif method == "gates":
-        ranking = si.find_circuit(model, pairs, size=1, steps=options.steps, **common).ranking
+        ranking = si.find_circuit(model, pairs, steps=options.steps, **common).ranking
     else:
         ranking = si.attribute_edges(model, pairs, method=method, **common)
     seconds = time.perf_counter() - start
@@ -183,14 +183,13 @@ def edge_section(rows: pd.DataFrame, options: Options) -> si.viz.Section:
     areas = {
         "CPR": groups["cpr"].agg(spread, ".2f"),
         "CMD": groups["cmd"].agg(spread, ".3f"),
-        "Seconds": groups["seconds"].mean().map("{:.0f}".format),
     }
     cells = means["faithfulness"].map("{:.2f}; ".format) + means["kl"].map("{:.2f}".format)
     by_area = si.viz.table(pd.DataFrame(areas), f"{about} Higher CPR and lower CMD are better.")
     by_size = si.viz.table(cells.unstack(sort=False), f"Faithfulness; KL, by edges kept. {about}")
     tables = {
         "known_edges": dataclasses.replace(
-            by_area, data=rows.drop(columns="curve"), text_columns=2
+            by_area, data=rows.drop(columns=["curve", "seconds"]), text_columns=2
         ),
         "known_edges_by_size": dataclasses.replace(by_size, data=curves, text_columns=2),
     }

@@ -106,6 +106,6 @@ def test_gpt2s_edges_agree_with_mibs_published_scores(mib):
 def test_162_of_gpt2s_edges_do_ioi(mib, bos):
     model, pairs, _ = mib
     circuit = si.find_circuit(model, pairs[:64], size=162, bos=bos)
-    result = si.evaluate_circuit(model, pairs[64:112], circuit, draws=0, by_node=False)
+    result = si.evaluate_circuit(model, pairs[112:260], circuit, draws=0, by_node=False)
     print(result)
     assert result.kl <= 0.15 and 0.85 <= result.faithfulness <= 1.1

@@ -7,7 +7,7 @@ once and never patched. A run that replaces nothing below some block starts at t
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -112,6 +112,13 @@ class BatchPass(NamedTuple):
 
     def of(self, values: Float[Tensor, "token part width"]) -> Float[Tensor, "cell part width"]:
         return values[self.placed.on(values)]
+
+    def trimmed(self) -> AbstractContextManager[None]:
+        """In it, the last MLP runs only at the tokens that are read."""
+        if self.edit_hooks:  # which may lie inside that MLP, and expect every token there
+            return nullcontext()
+        cells = torch.from_numpy(self.reading.cells)
+        return last_mlp_only_at(self.reading.forward.tree.model, cells)
 
     def logits(self, after: Sequence[NamedHook], before: Sequence[NamedHook] = ()) -> Logits:
         """Of the prompts that end in this pass. The hooks run after, or before, any edit's."""
@@ -361,7 +368,5 @@ class Batch:
         def enter(x: Tensor, hook: Any) -> Tensor:
             return one_pass.of(self.own.values[block, BLOCK_IN]).to(x).view_as(x)
 
-        trimmed = last_mlp_only_at(self.model, torch.from_numpy(one_pass.reading.cells))
-        # An edit's hooks may lie inside that MLP, and expect every token there.
-        with skipping_blocks(self.model, block), nullcontext() if one_pass.edit_hooks else trimmed:
+        with skipping_blocks(self.model, block), one_pass.trimmed():
             return one_pass.logits(hooks, before=[(hook_name(block, BLOCK_IN), enter)])

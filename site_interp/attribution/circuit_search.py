@@ -2,15 +2,18 @@
 
 The integrated gradient picks the candidates, and gives their first order. Each step then draws a
 budget, and sets the gates to sigmoid(score − τ) so that they sum to it. Since the budget is new at
-each step, one fit ranks the edges for every size. Each gate is moved half way to a draw of 0 or 1,
-or else many faint edges would stand in for a few whole ones.
+each step, one fit ranks the edges for every size. Many faint edges would stand in for a few whole
+ones. So the gates are moved most of the way to the 0 or 1 of that budget's circuit, and the sigmoid
+grows steeper as the fit goes on.
 
 The loss is the KL from the whole model, and a little of how far the metric lies from that model's.
-Single steps are noisy, so the result is a moving average of the scores.
+Single steps are noisy, so the result is a moving average of the scores. One edge more or less can
+still matter much. So for a given size, the fit's late stages are compared at just that size.
 """
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +31,7 @@ from site_interp.attribution.edge_scores import POINTS, mean_scores
 from site_interp.attribution.gates import drawn_batches, require_difference
 from site_interp.attribution.setup import Setup, unpatched_runs, warn_if_all_zero
 from site_interp.data.prompts import uniforms, without_replacement
+from site_interp.edits.injection import highest
 from site_interp.engine.jobs import running
 from site_interp.engine.metrics import divergence
 from site_interp.engine.optimize import Params, optimize_hooks
@@ -41,8 +45,10 @@ from site_interp.settings import CIRCUIT_STEPS
 _CANDIDATES = 4000
 _BUDGETS = (1 / 80, 1 / 5)  # the least and the most, as shares of the candidates
 _PAIRS_A_STEP = 4
-_RATE = 0.3
-_AVERAGING = 0.96
+_RATE = 0.15
+_HARDNESS = 0.6
+_AVERAGING = 0.93
+_STAGES = 20  # of which the later half are compared
 _METRIC_WEIGHT = 0.15  # where both it and the KL are shares of the empty circuit's
 _FIRST_PAIRS = 48  # the most that pick the candidates
 _TOLERANCE = 0.15
@@ -87,11 +93,13 @@ def find_circuit(
             origin = Origin.of(model, setup, "gates", experiment.metric.name)
             points = 0 if setup.ablation == "zero" else POINTS
             some, _ = _split(fitted, _FIRST_PAIRS, setup.seed)
-            weight = _metric_weight(model, some)
+            weight = _metric_weight(model, _split(some, _FIRST_PAIRS // 3, setup.seed)[0])
             start = EdgeScores(mean_scores(model, some, points), origin)
             warn_if_all_zero(start.scores, runs)
-            ranking = EdgeScores(_learned(model, fitted, start, weight, steps, setup.seed), origin)
-            return ranking.top(size or _smallest_size(model, held_out, ranking))
+            stages = _learned(model, fitted, start, weight, steps, setup.seed)
+            if size is None:
+                return stages[-1].top(_smallest_size(model, held_out, stages[-1]))
+            return _best_stage(model, some, stages, size, weight).top(size)
 
 
 def _split(experiment: Experiment, count: int, seed: int) -> tuple[Experiment, Experiment]:
@@ -121,11 +129,11 @@ def _learned(
     weight: float,
     steps: int,
     seed: int,
-) -> Float[Tensor, "source reader"]:
-    """Positive scores. The edges that were no candidates keep their order, below the others."""
+) -> list[EdgeScores]:
+    """The rankings in the later half of the fit."""
     graph = start.origin.graph
     candidates = start.order[: max(_CANDIDATES, graph.n_edges // 32)]
-    ranks = torch.arange(1, graph.n_edges + 1, dtype=torch.float64)
+    ranks = torch.arange(1.0, len(candidates) + 1)
     least, most = (max(1, share * len(candidates)) for share in _BUDGETS)
 
     def parts(step: int) -> Iterator[tuple[int, EdgePass, Tensor]]:
@@ -136,37 +144,54 @@ def _learned(
 
     def hooks(params: Params, part: tuple[int, EdgePass, Tensor]) -> list[NamedHook]:
         step, run, _ = part
-        first, *tosses = uniforms(1 + len(candidates), seed, f"circuit/step/{step}/gates")
-        budget = least * (most / least) ** first
-        gates = gates_summing_to(params["scores"].cpu()[None, None], budget)[0, 0]
-        drawn = (torch.tensor(tosses) < gates).float()
-        gates = gates + (drawn - gates.detach()) / 2  # the gradient goes straight through
+        budget = least * (most / least) ** uniforms(1, seed, f"circuit/step/{step}/gates")[0]
+        scores = params["scores"].cpu() * (1 + step / steps)
+        gates = gates_summing_to(scores[None, None], budget)[0, 0]
+        hard = highest(scores.detach(), round(budget))
+        gates = gates + _HARDNESS * (hard - gates.detach())  # the gradient goes straight through
         cut = torch.ones(graph.is_edge.size).index_put((candidates,), 1 - gates)
         return run.one_pass.edit_hooks + run.hooks(cut.view(graph.is_edge.shape))
 
     def loss(model: Any, part: tuple[int, EdgePass, Tensor]) -> Tensor:
         _, run, wanted = part
-        logits = run.one_pass.reading.logits().float()
+        with run.one_pass.trimmed():
+            logits = run.one_pass.reading.logits().float()
         missed = run.batch.metric(logits, run.cases) - run.batch.metric(wanted, run.cases)
         return (divergence(logits, wanted) + weight * missed.abs()).sum() / _PAIRS_A_STEP
 
     with drawn_batches(experiment, _PAIRS_A_STEP, seed) as draw:
         fitted = optimize_hooks(
             model,
-            params={"scores": -2 * ranks[: len(candidates)].log().float()},
+            params={"scores": -2 * ranks.log()},
             hooks=hooks,
             batches=range(steps),
             sub_batches=parts,
             loss=loss,
             steps=steps,
             lr=_RATE,
-            checkpoint_every=steps,
+            checkpoint_every=math.ceil(steps / _STAGES),
             averaging=min(_AVERAGING, 1 - 1 / steps),
         )
-    learned = fitted.params["scores"].cpu()
-    values = (1 / ranks).float()
-    values[: len(candidates)] = 1 + learned - learned.min()
-    return torch.zeros(graph.is_edge.size).index_put((start.order,), values).view_as(start.scores)
+    late = [params for step, params in fitted.checkpoints.items() if step > steps / 2]
+    return [_ranking(start, params["scores"]) for params in late]
+
+
+def _ranking(start: EdgeScores, learned: Float[Tensor, " candidate"]) -> EdgeScores:
+    """Its scores are positive. The edges that were no candidates keep their order, at the end."""
+    values = 1 / torch.arange(1.0, len(start.order) + 1)
+    values[: len(learned)] = 1 + learned - learned.min()
+    scores = torch.zeros(start.scores.numel()).index_put((start.order,), values)
+    return EdgeScores(scores.view_as(start.scores), start.origin)
+
+
+def _best_stage(
+    model: TransformerBridge, fitted: Experiment, stages: list[EdgeScores], size: int, weight: float
+) -> EdgeScores:
+    """That whose circuit of this size has the lowest loss, on pairs of the fit."""
+    circuits = [kept_of(stage.origin.graph, stage.order[:size]) for stage in stages]
+    runs = run_circuits(model, fitted, circuits.copy, "Comparing stages")
+    losses = runs.kls[2:] + weight * (runs.metrics[2:] - runs.metrics[0]).abs()
+    return stages[int(losses.mean(1).argmin())]
 
 
 def _smallest_size(model: TransformerBridge, held_out: Experiment, ranking: EdgeScores) -> int:

@@ -73,6 +73,7 @@ class EdgePass:
         self._replaceable = Placed(batch.replaceable[one_pass.token, None, None])
         self._entries: dict[int, Tensor] = {}  # each block's input
         self._live: dict[int, Tensor] = {}  # by their first row: the changes that have gradients
+        self._sums = {1: self.changes.new_zeros(())}  # of the changes above each such row
         self._own: dict[str, tuple[Tensor, Tensor]] = {}  # by hook point: heads, and their values
         self._last: Cut | None = None
 
@@ -89,7 +90,7 @@ class EdgePass:
         names = [hook_name(layer, BLOCK_IN) for layer in range(self.graph.n_layers)]
         names.append(self.wiring.point(self.graph.stops[-1]))
         before = [(name, partial(enter, layer)) for layer, name in enumerate(names)]
-        with skipping_blocks(self.batch.model, first):
+        with skipping_blocks(self.batch.model, first), self.one_pass.trimmed():
             return self.one_pass.logits(self.hooks(cut), before)
 
     def hooks(self, cut: Cut) -> list[NamedHook]:
@@ -132,10 +133,11 @@ class EdgePass:
         else:
             row = self.graph.sources[f"m{layer}"]
             change = change.transpose(0, 1)
-        self._live[row] = change = change.to(self.changes.device)
+        change = change.to(self.changes.device)
         self.changes[row : row + len(change)] = change.detach()
-        if not change.requires_grad:
-            del self._live[row]
+        self._sums[row + len(change)] = self._sums[row] + change.sum(0)
+        if change.requires_grad:
+            self._live[row] = change
 
     def _read(self, stop: Stop, cut: Placed, x: Tensor) -> Tensor:
         """The input of the stop's usual readers. Any others get their q, k or v here."""
@@ -160,18 +162,25 @@ class EdgePass:
     def _inputs(
         self, stop: Stop, cut: Placed, readers: Int[Tensor, " reader"]
     ) -> Float[Tensor, "reader cell d_model"]:
-        """Of some of the stop's readers."""
+        """Of some of the stop's readers: from either run's stream, whichever is nearer."""
         places = slice(stop.n_sources), stop.readers.start + readers
         stream = self.streams[self.wiring.key(stop)]
-        weights = cut.on(stream)[places].T
-        inputs = torch.addcmul(stream, weights[:, :1, None], self.gap(stop))
-        columns = cut.tensor[places]
-        if (columns == columns[0]).all():
-            return inputs
+        gap = self.gap(stop)
+        usual = float(cut.tensor[places].mean() > 0.5)
+        start = stream + usual * gap
+        differs = cut.tensor[places] != usual
+        if not differs.any():
+            return start.expand(len(readers), -1, -1)
+        weights = cut.on(stream)[places].T - usual
+        of_input = gap - self._sums[stop.n_sources]
+        inputs = torch.addcmul(start, weights[:, :1, None], of_input).contiguous()
+        weights = weights[:, 1:]
         changes = self.changes[1 : stop.n_sources]
+        used = differs[1:].any(1).nonzero().flatten()
+        if not weights.requires_grad and len(used) < len(changes) / 3:
+            return _AddChanges.apply(inputs, weights[:, used], (changes[used], []))
         live = {row - 1: part for row, part in self._live.items() if row < stop.n_sources}
-        relative = weights[:, 1:] - weights[:, :1]  # the gap holds every change once already
-        return _AddChanges.apply(inputs, relative, (changes, list(live)), *live.values())
+        return _AddChanges.apply(inputs, weights, (changes, list(live)), *live.values())
 
     def _first_block(self, cut: Cut) -> int:
         """The first whose readers are cut otherwise than in the last run."""
@@ -194,11 +203,15 @@ class _AddChanges(torch.autograd.Function):
         ctx.changes, rows = held
         ctx.rows = [slice(row, row + len(part)) for row, part in zip(rows, parts, strict=True)]
         ctx.save_for_backward(weights)
-        return torch.addmm(inputs.flatten(1), weights, ctx.changes.flatten(1)).view_as(inputs)
+        ctx.mark_dirty(inputs)
+        inputs.view(len(inputs), -1).addmm_(weights, ctx.changes.flatten(1))
+        return inputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (weights,) = ctx.saved_tensors
         flat = gradient.flatten(1)
-        by_part = [(weights[:, rows].T @ flat).view(-1, *gradient.shape[1:]) for rows in ctx.rows]
+        product = torch.mul if len(flat) == 1 else torch.mm  # the same for one reader, and quicker
+        by_part = [product(weights[:, rows].T, flat) for rows in ctx.rows]
+        by_part = [part.view(-1, *gradient.shape[1:]) for part in by_part]
         return gradient, flat @ ctx.changes.flatten(1).T, None, *by_part

@@ -42,7 +42,7 @@ class Circuit(PairOptions):
         outputs.write({"circuit.json": circuit.to_json().encode()}, tidy=True)  # if a test fails
         result = si.evaluate_circuit(model, others, circuit, **options)
         total = len(circuit.ranking.order)
-        sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 5)}
+        sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 4)}
         curve = si.faithfulness(model, others, circuit.ranking, ks=sorted(sizes), **options)
         print("\n".join(textwrap.fill(line, 100) for line in repr(result).splitlines()))
 

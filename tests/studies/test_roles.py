@@ -102,7 +102,9 @@ def test_the_tests_hold_and_random_heads_fail_them(known):
     tests = si.studies.role_tests(*known, SEARCH).query("task == 'read'").set_index("method")
     assert tests.loc[["SITE", *roles.ROLE_TESTS[:3]], "accuracy"].tolist() == [1] * 4
     assert (tests.loc[list(roles.ROLE_TESTS[3:]), "accuracy"] < 0.7).all()
-    assert tests.loc["needed alone", "random"] < 0.7 < tests.loc["spared on", "random"]
+    assert tests.loc["needed alone", "random"] < 0.7
+    assert tests.loc["spared on", "random"] > tests.loc["spared on", "accuracy"]
+    assert set(tests.loc[list(roles.ROLE_TESTS), "verdict"]) == {"holds"}
     floor = tests.loc["0-shot", "accuracy"]
     assert tests["kept"].tolist() == pytest.approx((tests["accuracy"] - floor) / (1 - floor))
     assert (tests["low"] <= tests["accuracy"]).all() and (tests["low"] < tests["high"]).all()
