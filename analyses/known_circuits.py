@@ -1,8 +1,8 @@
 """How well does each attribution method find the circuits that are published for GPT-2 small?
 
 On heads, each is scored by its AUROC against the published ones, and by its faithfulness on other
-pairs. On edges, it is scored by MIB's CPR and CMD, and by faithfulness and KL at each size. Heads are
-timed too, so run it on an idle machine. Finished rows are kept in the run folder's
+pairs. On edges, it is scored by MIB's CPR and CMD, and by faithfulness and KL at each size. Heads
+are timed too, so run it on an idle machine. Finished rows are kept in the run folder's
 `known_circuits/`; delete that to time them again.
 """
 

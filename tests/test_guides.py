@@ -3,6 +3,7 @@
 A Python block whose first line is `# NAME.py` is also added to that file, for later commands.
 """
 
+import functools
 import gzip
 import json
 import os
@@ -103,6 +104,7 @@ def little_work(monkeypatch):
 
     monkeypatch.setattr(si, "load_task", lambda *args, **kw: shortened(load_task(*args, **kw)))
     monkeypatch.setattr(si, "load_tasks", two_tasks)
+    monkeypatch.setattr(si, "find_circuit", functools.partial(si.find_circuit, steps=2))
     monkeypatch.setattr(si, "load_pairs", lambda *args, **kw: load_pairs(*args, **kw)[:4])
 
 

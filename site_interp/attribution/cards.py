@@ -49,6 +49,10 @@ def pair_card(
     """The card of a head, such as `L9H9`, with its attention on the pair of that number, from 0.
 
     The attention is from the token at `position`: a number, or a name that the pairs give.
+
+    The direct effect is the fall in the answer's centred logit when the head is zeroed and all
+    other components keep their outputs. The card also shows how far the head is a previous-token,
+    duplicate-token or induction head, on random tokens that are said twice.
     """
     require_count("pair", pair, 0)
     layer, index = parse_head(head, *head_scores(model, found).shape)

@@ -87,8 +87,9 @@ def _parsed(content: Any) -> Stored:
     graph = _graph(content["cfg"])
     places = list(map(graph.place, entries))
     scores = None
-    if len(places) == graph.n_edges and details.get("has_scores", True):
-        values = torch.tensor([float(entry.get("score") or 0) for entry in entries.values()])
+    given = [entry["score"] for entry in entries.values() if entry.get("score") is not None]
+    if len(given) == graph.n_edges and details.get("has_scores", True):
+        values = torch.tensor(list(map(float, given)))
         if not values.isfinite().all():
             raise ValueError("a score is NaN or infinite")
         scores = torch.zeros(graph.is_edge.shape)

@@ -66,10 +66,10 @@ def named_tokens(
             first += 1
         return range(first, min(end, len(prompt)))
     places = range(len(prompter.leading), len(prompt))
-    end = {key.upper(): place for key, place in pairs.positions[number].items()}.get("END")
-    if isinstance(end, int) and end not in (-1, len(places) - 1):
+    last = {key.upper(): place for key, place in pairs.positions[number].items()}.get("END")
+    if isinstance(last, int) and last not in (-1, len(places) - 1):
         raise TaskError(
-            f"{pairs.name}, {pairs.places[number]}: its end is token {end}, but this model reads "
+            f"{pairs.name}, {pairs.places[number]}: its end is token {last}, but this model reads "
             f"{len(places)} tokens. The positions were counted with another tokenizer."
         )
     if not -len(places) <= at < len(places):

@@ -45,6 +45,18 @@ def attach(
         with attach(model, [antonym, plural, None]):
             model.generate(**three_prompts)
 
+    - One block at a time may hold a model, and it affects every thread. It ends when the calls that
+      began in it have ended. Meanwhile, compiled code runs uncompiled in the whole process.
+    - A plain forward call ends a prompt, unless its cache already holds the end of one. So your own
+      decoding loop must keep a cache, and a shared prefix must be cached outside the block.
+    - With `labels`, the prompt ends where they start, so set the prompt's to -100. With gradient
+      checkpointing, call `backward()` inside the block.
+
+    Whatever leaves the prompt's end uncertain is refused: sequences packed into one row,
+    `guidance_scale`, `token_healing`, PEFT's virtual tokens, and copying or pickling the model. So
+    is a loss over all tokens, unless the edit's scope is `all`. Without a cache, so is a `generate`
+    that was taken from the model before the block.
+
     Args:
         model: A bridge or a plain transformers model. It is left as it was.
         injections: One edit for all rows, or a list with an edit or None for each row. A prompt's

@@ -281,7 +281,13 @@ class ReadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Workers:
-    """What a sweep's Ray actors ask for."""
+    """What a sweep's Ray actors ask for.
+
+    Each worker loads one model once, and sends results back as they finish. Another worker takes
+    over from one that dies, and three deaths at one step give that model up. If the driver dies,
+    delete `site-interp-` in the nodes' temporary folders. `--ray local` listens on loopback alone,
+    with a token and without usage reports.
+    """
 
     workers: int | None = None
     """Actors at once. By default as many as the GPUs allow, or one a node."""

@@ -100,8 +100,9 @@ def _sound(result: Any) -> Any:
 def _blame(run: Run, task: Task, own: Injection, start: Alpha) -> Alpha:
     shares = (torch.arange(_POINTS) + 0.5) / _POINTS
     line = [own.replace(alpha=start.lerp(own.alpha, share)) for share in shares]
+    # The first examples of a sorted file would all be alike.
     order = without_replacement(len(task.train), len(task.train), run.seed, "blame")
-    shuffled = dataclasses.replace(task, train=[task.train[i] for i in order])  # it may be sorted
+    shuffled = dataclasses.replace(task, train=tuple(task.train[i] for i in order))
     probe = Probe(shuffled, line, split="train", limit=_EXAMPLES, of="gradient")
     gradients = _sound(run.measure([probe])[0])
     return (start - own.alpha) * gradients.mean(0)

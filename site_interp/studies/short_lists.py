@@ -231,6 +231,13 @@ class _PathLabels:
 def sparse_path(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) -> pd.DataFrame:
     """A row for each task's dense fit (`sparsity` 0) and each candidate, with its test accuracy.
 
+    1. SITE is fitted several times with λ·Σα added to its loss. These are the sparse fits, and
+       plain SITE is the dense one.
+    2. Each sparse fit's heads with α > 0.5 are a candidate. A penalty cannot aim at a length, so if
+       some candidates are too long, one more is fitted to a `head_budget`.
+    3. The list is the smallest candidate that is short enough and, injected fully, keeps enough of
+       the dense fit's validation accuracy. If none does, the lowest validation loss decides.
+
     `heads` counts a candidate's heads, `names` lists them, and `chosen` marks the short list. A
     candidate that is `budgeted` stands at the λ of the nearest longer one.
     """

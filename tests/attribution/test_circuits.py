@@ -90,6 +90,9 @@ def test_a_file_is_mibs_and_gives_the_circuit_back(model, edges):
     del content["site_interp"]
     Path("theirs.json").write_text(json.dumps(content, indent=1), encoding="utf-16")
     assert si.Circuit.load("theirs.json").ranking.top(30).edges == circuit.edges
+    content["edges"]["m0->m1"]["score"] = None
+    Path("partial.json").write_text(json.dumps(content))
+    assert si.Circuit.load("partial.json").ranking is None
 
 
 def test_a_stored_circuit_of_format_1_opens(model):
