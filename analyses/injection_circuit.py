@@ -57,6 +57,7 @@ def section(run: si.Run, task: si.Task, options: Options) -> si.viz.Section:
         "faithfulness that is lost without one."
     )
     with_role = heads[heads["role"] != "free"].set_index(["layer", "head"])["role"]
+    with_role = with_role.sort_values(ascending=False)  # for the colours of the roles' maps
     drawn = si.viz.circuit(result, curve, marked=with_role.to_dict())
     tables = drawn.tables | {"circuit_roles": si.viz.table(by_role, caption)}
     prefix = "".join(letter if letter.isalnum() else "_" for letter in task.name)

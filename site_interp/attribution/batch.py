@@ -78,8 +78,11 @@ class Experiment:
     def fits_one_batch(self) -> bool:
         return len(chunks(self.cases, _batch_tokens())) == 1
 
-    def batches(self, cases: Sequence[Case] | None = None) -> Generator["Batch", None, None]:
-        for some in chunks(self.cases if cases is None else cases, _batch_tokens()):
+    def batches(
+        self, cases: Sequence[Case] | None = None, share: float = 1
+    ) -> Generator["Batch", None, None]:
+        """Each has at most that `share` of the usual tokens."""
+        for some in chunks(self.cases if cases is None else cases, int(share * _batch_tokens())):
             batch = Batch(self, some)
             with batch.tree:
                 yield batch

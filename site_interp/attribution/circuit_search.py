@@ -132,7 +132,7 @@ def _learned(
 ) -> list[EdgeScores]:
     """The rankings in the later half of the fit."""
     graph = start.origin.graph
-    candidates = start.order[: max(_CANDIDATES, graph.n_edges // 32)]
+    candidates = start.order[: max(_CANDIDATES, graph.n_edges // 9)]
     ranks = torch.arange(1.0, len(candidates) + 1)
     least, most = (max(1, share * len(candidates)) for share in _BUDGETS)
 

@@ -78,7 +78,7 @@ def mean_scores(
     shares = [1 - i / points for i in range(points)] if points else [0.0]
     total = torch.zeros((), dtype=torch.float64)
     with progress_bar("Scoring edges", len(experiment.cases), "pair") as bar:
-        for batch in experiment.batches():
+        for batch in experiment.batches(share=0.25):  # a pass here holds every point's gradients
             for run in edge_passes(batch):
                 total = total + _summed_scores(run, shares)
                 bar.update(len(run.cases))
