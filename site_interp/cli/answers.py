@@ -147,7 +147,12 @@ class Evaluate(_Answering, TaskOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(_Answering):
-    """Answer inputs from the command line, a file or standard input, and write as it goes."""
+    """Answer inputs from the command line, a file or standard input, and write as it goes.
+
+    Lines on standard input are answered as they arrive, but a table is read whole first. A `.txt`
+    file or standard input is a table if it starts as JSON does, or with a header that names an
+    input column among others. A blank input keeps its place, and gets an empty answer.
+    """
 
     inputs: Positional[tuple[str, ...]] = ()
     """Inputs, without the template. Without any, they come from --input."""

@@ -42,6 +42,9 @@ def load_task(
     DataFrame or a Hugging Face dataset. `reading` takes input_column, output_column, split_column,
     header, delimiter, encoding and sheet; an error names the one that is needed.
 
+    Without splits, the distinct inputs are split. A permutation from `numpy.random.RandomState(32)`
+    holds out its first 30%, rounded up, and the same step takes the validation split from those.
+
     A known name wins over a file or folder of that name; write `./antonym` for the latter.
     """
     options = ReadOptions.of(reading)

@@ -6,6 +6,9 @@ within rounding: of the token embedding, of the final norm, and of every weight 
 
 Weights in 4 bits are too coarse for that. But each group of 64 keeps its largest size exactly, as
 its scale. So an identity also holds some of those peaks, by which such a model is compared.
+
+A LoRA adapter counts as merged, except in 4 bits. A file without `blocks` and `peaks` cannot tell
+some fine-tunes from their base.
 """
 
 import itertools
