@@ -34,7 +34,8 @@ def section(run: si.Run, task: si.Task, options: Options) -> si.viz.Section:
     model = run.model
     engine = options.engine()
     injection = run.injections([task])[task.name]
-    search = engine | {"size": options.size, "steps": options.circuit_steps, "seed": options.seed}
+    search = dict(engine)
+    search.update(size=options.size, steps=options.circuit_steps, seed=options.seed)
     circuit = si.find_circuit(model, task, edit=injection, limit=128, **search)
     assert circuit.ranking is not None
     count = options.limit or len(task.test)
