@@ -1,5 +1,6 @@
 """Scores of edges, and circuits: sets of edges that can be tested, drawn and saved."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,7 @@ class EdgeScores:
     @cached_property
     def order(self) -> Int[Tensor, " edge"]:
         """The edges' places in the flattened scores, by falling absolute score."""
-        places = torch.from_numpy(self.origin.graph.is_edge).flatten().nonzero().flatten()
+        places = torch.from_numpy(self.origin.graph.places)
         return places[self.scores.flatten()[places].abs().argsort(descending=True, stable=True)]
 
     def top(self, k: int) -> "Circuit":
@@ -114,8 +115,8 @@ class Circuit:
         origin = self.origin or Origin(graph_of(model))
         origin.require_model(model, allow_other_model)
         self.kept(origin.graph)
-        other = Circuit([])
-        vars(other).update(vars(self), origin=origin)
+        other = copy.copy(self)
+        other.origin = origin
         return other
 
     def kept(self, graph: Graph) -> Kept:

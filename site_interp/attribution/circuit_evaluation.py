@@ -179,7 +179,9 @@ def edge_curve(
     sizes = sorted({int(share * graph.n_edges) for share in SHARES}) if ks is None else list(ks)
     for size in sizes:
         require_size("Each of ks", size, graph, minimum=0)
-    orders = [ranking.order, *(_random_order(graph, setup.seed, draw) for draw in range(draws))]
+    orders = [ranking.order]
+    for draw in range(draws):
+        orders.append(_random_edges(graph, max(sizes, default=0), setup.seed, draw))
 
     def circuits() -> Iterator[Kept]:
         return (kept_of(graph, order[:size]) for size in sizes for order in orders)
@@ -232,14 +234,15 @@ def kept_of(graph: Graph, places: Sequence[int] | Tensor) -> Kept:
     return kept
 
 
-def _random_order(graph: Graph, seed: int, draw: int) -> Tensor:
-    order = without_replacement(graph.n_edges, graph.n_edges, seed, f"circuit/{draw}")
-    return torch.from_numpy(graph.is_edge.ravel().nonzero()[0][order])
+def _random_edges(graph: Graph, count: int, seed: int, draw: int) -> Tensor:
+    """Their places. Fewer of one draw are the start of more."""
+    order = without_replacement(graph.n_edges, count, seed, f"circuit/{draw}")
+    return torch.from_numpy(graph.places[order])
 
 
 def _random_like(circuit: Circuit, graph: Graph, seed: int, draw: int) -> Kept:
     if not circuit.is_of_nodes:
-        return kept_of(graph, _random_order(graph, seed, draw)[: len(circuit)])
+        return kept_of(graph, _random_edges(graph, len(circuit), seed, draw))
     n_heads = len(set(circuit.heads))
     n_mlps = graph.n_layers if circuit.mlps == "all" else len(set(circuit.mlps))
     places = without_replacement(graph.n_layers * graph.n_heads, n_heads, seed, f"heads/{draw}")

@@ -39,7 +39,7 @@ def written(stored: Stored) -> str:
     nodes = sorted(used)
     if graph is not None:
         nodes = [*graph.sources, LOGITS]
-        places = graph.is_edge.ravel().nonzero()[0].tolist()
+        places = graph.places.tolist()
         names = graph.names(places)
         for name in names:
             edges.setdefault(name, {"score": 0.0, "in_graph": False})

@@ -39,7 +39,8 @@ class Circuit(PairOptions):
             model, pairs, size=self.size, steps=self.steps, limit=self.limit, **options
         )
         assert circuit.ranking is not None
-        outputs.write({"circuit.json": circuit.to_json().encode()}, tidy=True)  # if a test fails
+        saved = {"circuit.json": circuit.to_json().encode()}
+        outputs.write(saved, tidy=True)  # now, so that a test that fails does not lose the fit
         result = si.evaluate_circuit(model, others, circuit, **options)
         total = len(circuit.ranking.order)
         sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 4)}
@@ -57,7 +58,7 @@ class Circuit(PairOptions):
             settings["Published heads"] = loaded.published.credit
         known = loaded.published.heads if loaded.published else {}
         title = f"{pairs.name} on {loaded.name}"
-        outputs.write(_files(result, curve, known, title, settings), tidy=True)
+        outputs.write(saved | _files(result, curve, known, title, settings), tidy=True)
         print(f"\nWrote {self.out / 'circuit.json'}. Open {self.out / 'circuit.html'}")
         return 0
 
@@ -89,7 +90,6 @@ def _files(
     from site_interp.viz.tables import to_csv
 
     section = si.viz.circuit(result, curve, marked=known)
-    texts = [result.circuit.to_json(), *map(to_csv, (result.tests, result.nodes, curve))]
-    contents = [text.encode() for text in texts]
-    contents.append(report_page([section], title, settings, (), {}, False))
-    return dict(zip(_FILES, contents, strict=True))
+    frames = {"tests.csv": result.tests, "nodes.csv": result.nodes, "faithfulness.csv": curve}
+    files = {name: to_csv(frame).encode() for name, frame in frames.items()}
+    return files | {"circuit.html": report_page([section], title, settings, (), {}, False)}

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from site_interp.errors import ModelMismatchError, OptionError
 
@@ -117,9 +117,14 @@ class Graph:
             found[: stop.n_sources, stop.readers] = True
         return found
 
+    @cached_property
+    def places(self) -> Int[np.ndarray, " edge"]:
+        """Those of all edges, in a flattened [source, reader]."""
+        return np.flatnonzero(self.is_edge)
+
     @property
     def n_edges(self) -> int:
-        return int(self.is_edge.sum())
+        return len(self.places)
 
     def names(self, places: list[int]) -> list[str]:
         """Of the edges at these places in a flattened [source, reader]."""

@@ -70,7 +70,7 @@ def load_tasks(sources: PathLike | Task | Iterable[PathLike | Task], **options: 
 
     The names `paper`, `six`, `twelve`, `builtin` and `mmlu_pro` each stand for a group.
 
-    MMLU-Pro is read from the file that `SITE_INTERP_MMLU_PRO` names, from `mmlu_pro_test.` in or
+    MMLU-Pro is read from the file that `SITE_INTERP_MMLU_PRO` names, from `mmlu_pro_test.*` in or
     beside `SITE_INTERP_DATA`, or else from Hugging Face. That download is tested only against a
     local server. The paper gives no format, so options follow the question as `a: ...` lines, and
     the answer is the letter. Each discipline is split row by row, as in the paper. Where `answer`
