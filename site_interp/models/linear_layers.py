@@ -47,7 +47,7 @@ _PACKED = "_site_interp_packed"
 _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ON_INTEL = "Intel" in _PROCESSOR.get("cpu_name", "")
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_FEW_ROWS = 24
+_FEW_ROWS = 48
 
 # oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
 # that they meet, up to 1,024. They read these limits at their first product.
