@@ -87,10 +87,13 @@ class Panel(widgets.VBox):
                     step()
                 except SiteError as error:
                     message = str(error)
+                finally:
+                    # A figure that is still loading misses plotly's messages, and must not wait
+                    # for its state until a slow step has ended.
+                    for figure in self._figures:
+                        figure.keep_for_reload()
         finally:
             self._busy = False
-            for figure in self._figures:
-                figure.keep_for_reload()
             self.status.value = f'<span style="color:{RED}">{html.escape(message)}</span>'
 
     def _clicked(self, trace: Any, points: Any, state: Any) -> None:

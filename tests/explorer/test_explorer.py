@@ -202,6 +202,21 @@ def test_one_button_switches_all_heads_back(model, task, tmp_path):
     assert explorer.injection.heads() == before
 
 
+def test_a_map_that_loads_while_the_answers_are_computed_has_its_dots(
+    model, task, tmp_path, monkeypatch
+):
+    dots = []
+
+    def note_the_dots(explorer):
+        dots.append(len(explorer.map._widget_data[1].get("x", ())))
+
+    monkeypatch.setattr(si.explorer.Explorer, "_show_answer", note_the_dots)
+    explorer = si.explorer.Explorer(si.Run(tmp_path, model, recipe=si.Recipe(**tiny.QUICK)), [task])
+    before = len(explorer.map.data[1].x)
+    explorer.switch.value = not explorer.switch.value
+    assert before != dots[-1] == len(explorer.map.data[1].x)
+
+
 def test_the_explorer_adds_exact_effects_that_an_attribution_lacks(model):
     pairs = [("12:", "34:", "s", "c")]
     found = si.attribute(model, pairs, candidates=0)
