@@ -31,6 +31,9 @@ def main(options: Options) -> int:
         return options.publish([], run.failures)
     sets = failed["task"].isin(TWELVE_SHORT).map({True: "short", False: "others"})
     drawn = failed.sample(frac=1, random_state=options.seed).groupby(sets).head(options.cells)
+    involved = {*drawn["task"], *drawn["alpha_from"]}
+    # Cell by cell, the roles would be fitted two tasks at a time, which is slower.
+    si.studies.head_roles(run, [tasks[name] for name in sorted(involved)], options.search)
     rows = []
     for cell in drawn.itertuples():
         pair = tasks[cell.task], tasks[cell.alpha_from]

@@ -33,7 +33,7 @@ from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import percent, plain_table
 
 _POINTS = 6  # on the line, each in the middle of its stretch
-_EXAMPLES = 32
+_EXAMPLES = 96  # which won back more than 32 did, on the short tasks' validation items
 
 
 def explain_transfer(
