@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from site_interp.attribution.cut import Readers
-from site_interp.attribution.weighted_sums import add_rows_gradient, weighted_sums, weights_gradient
+from site_interp.attribution.weighted_sums import add_weighted_sums, weights_gradient
 from site_interp.models.wiring import Given, Heads, Inputs, Stream, Wiring, Z
 
 Weights = Float[Tensor, "*cell reader source"]
@@ -61,10 +61,10 @@ class Changes:
     def inputs(self, weights: Weights, start: Stream | Inputs) -> Inputs:
         rows = self.rows[: weights.shape[-1]]
         if weights.ndim == 3:
-            mixed = torch.bmm(weights, rows.transpose(0, 1)).transpose(0, 1).contiguous()
-        else:
-            mixed = weighted_sums(weights, rows.flatten(1)).view(-1, *rows.shape[1:])
-        return mixed.add_(start)
+            return torch.bmm(weights, rows.transpose(0, 1)).transpose(0, 1).contiguous().add_(start)
+        mixed = rows.new_empty(len(weights), *rows.shape[1:]).copy_(start)
+        add_weighted_sums(mixed.flatten(1), weights, rows.flatten(1))
+        return mixed
 
     def add_gradient(self, weights: Weights, gradient: Inputs) -> Weights:
         """Pass the gradient of some readers' inputs on to the changes. Return that of `weights`."""
@@ -74,7 +74,7 @@ class Changes:
         if weights.ndim == 3:
             summed.transpose(0, 1).baddbmm_(weights.mT, gradient.transpose(0, 1))
             return torch.bmm(gradient.transpose(0, 1), rows.permute(1, 2, 0))
-        add_rows_gradient(summed.flatten(1), weights, gradient.flatten(1))
+        add_weighted_sums(summed.flatten(1), weights.T, gradient.flatten(1))
         return weights_gradient(weights, rows.flatten(1), gradient.flatten(1))
 
 

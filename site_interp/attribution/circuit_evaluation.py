@@ -219,15 +219,15 @@ def run_circuits(
     cuts = {name: cut_of(experiment, wiring, make()) for name, make in circuits.items()}
     found = []
     with progress_bar(label, len(cuts) * len(experiment.cases), "run") as bar:
-        for batch in experiment.batches():
+        for batch, numbers in experiment.portions():
             whole = metric_and_kl(batch, batch.own.outcome, range(len(batch.cases)))
             values: dict[Hashable, Tensor] = {name: whole.clone() for name in [WHOLE, *cuts]}
-            for run in edge_passes(batch, wiring):
+            for run in edge_passes(batch, wiring, numbers):
                 cases = torch.tensor(run.cases, device=whole.device)
                 for name, cut in cuts.items():
                     values[name][cases] = metric_and_kl(batch, run.outcome(cut), run.cases)
                     bar.update(len(run.cases))
-            found.append(values)
+            found.append({name: own[list(numbers)] for name, own in values.items()})
     return Runs.joined(found, "Cutting every edge")
 
 

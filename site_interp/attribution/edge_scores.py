@@ -94,10 +94,10 @@ def mean_scores(
     total = torch.zeros(len(parts) or 1, *wiring.graph.is_edge.shape)
     most_tokens = edge_tokens(model)
     with progress_bar("Scoring edges", len(experiment.cases), "pair") as bar:
-        for batch in experiment.batches():
+        for batch, numbers in experiment.portions():
             part_of = batch.tokens.parts(parts) if parts else np.zeros(len(batch.tokens), int)
             summed = torch.zeros_like(total, device=batch.tree.device)
-            for one_pass in batch.passes(gradients=True):
+            for one_pass in batch.passes(numbers, gradients=True):
                 groups = list(_groups(one_pass, part_of, most_tokens))
                 for share in shares:
                     point = _point(one_pass, wiring, share)

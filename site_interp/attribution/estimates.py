@@ -15,6 +15,7 @@ from site_interp.attribution.patching import blending_hooks, patched
 from site_interp.engine.metrics import require_finite
 from site_interp.engine.token_budget import within_memory
 from site_interp.errors import OptionError
+from site_interp.models.shortcuts import all_of, mlp_for_gradient_only
 from site_interp.progress import progress_bar
 
 WHOLE_PROMPT = 0
@@ -79,8 +80,10 @@ def on_the_way(batch: Batch, points: int) -> Iterator[tuple[BatchPass, float]]:
 
 
 def summed_metric(one_pass: BatchPass, hooks: Sequence[Any]) -> Float[Tensor, ""]:
-    """Run a pass with gradients, and return the sum of its runs' metrics."""
-    with one_pass.trimmed():
+    """Run a pass under pinned `blending_hooks`, and return the sum of its runs' metrics."""
+    # Those hooks overwrite each MLP's output. Only an edit's hook could read it before them.
+    blocks = [] if one_pass.edit_hooks else one_pass.batch.model.blocks
+    with one_pass.trimmed(), all_of(map(mlp_for_gradient_only, blocks)):
         return differentiable(one_pass.batch.metric(one_pass.outcome(hooks), one_pass.cases)).sum()
 
 

@@ -143,18 +143,28 @@ class Experiment:
                 self._held[key] = Batch(self, some)
             yield self._held[key]
 
+    def portions(self) -> Iterator[tuple[Batch, Sequence[int]]]:
+        """Yield batches, each with the numbers that this experiment's pairs have in it.
+
+        If the latest batch holds all of the pairs, and perhaps others, no new batch is made.
+        """
+        for (budget, *held), batch in list(self._held.items()):
+            numbers = {case: number for number, case in enumerate(held)}
+            if budget == current_budget() and all(id(case) in numbers for case in self.cases):
+                yield batch, [numbers[id(case)] for case in self.cases]
+                return
+        for batch in self.batches():
+            yield batch, range(len(batch.cases))
+
     def drawn(self, size: int, seed: int, step: str) -> Iterator[tuple[Batch, Sequence[int]]]:
-        """Draw pairs for one step of a fit. Yield them as batches, with their numbers in each.
+        """Draw pairs for one step of a fit, and yield their `portions`.
 
         The token budget decides how the pairs are batched, and never which they are.
         """
-        total = len(self.cases)
-        numbers = without_replacement(total, min(total, size), seed, step)
         if len(chunks(self.cases, self.batch_tokens)) == 1:
-            yield next(self.batches()), numbers
-            return
-        for batch in self.at(numbers).batches():
-            yield batch, range(len(batch.cases))
+            next(self.portions())  # one batch then serves every step
+        total = len(self.cases)
+        return self.at(without_replacement(total, min(total, size), seed, step)).portions()
 
     def _means(self) -> Values:
         """Return the mean of each value over the clean prompts, for each kind of token."""

@@ -2,13 +2,13 @@
 
 A run leaves out all that cannot change its result:
 
-- It starts at the first block in which it differs from a known run. That is the unpatched run, or
-  the run in which every head is replaced.
-- A head that is replaced at every token needs no query, key or value.
+- It starts at the first block in which it differs from the run before it. The runs are sorted so
+  that neighbours agree in as many blocks as possible, and the first one follows the unpatched run.
+- A head that is replaced at every token needs no query, key or value, and its replacement goes
+  through the output projection only once.
 - After the last head that still reads the prompt, MLPs run only at the tokens that a metric reads.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -25,16 +25,22 @@ from site_interp.attribution.batch_pass import (
     BatchPass,
     Key,
     Outcome,
+    Value,
     Values,
     by_part,
 )
+from site_interp.edits.batch import Placed
 from site_interp.models.hook_points import BLOCK_IN, HEADS, NamedHook, hook_name
-from site_interp.models.shortcuts import all_of, mlp_only_at, projecting_only, skipping_blocks
+from site_interp.models.shortcuts import (
+    all_of,
+    mlp_only_at,
+    projecting_only,
+    skipping_blocks,
+    writing_only,
+)
 
 Read = Callable[[Outcome, Sequence[int]], Tensor]
 """Gives a value for each run, from the runs' outcome and their cases' numbers."""
-_IS_HEADLESS, _FROM_HEADLESS, _FROM_UNPATCHED = range(3)
-"""Where a run starts. The *headless* run replaces every head and no MLP."""
 
 
 def columns(point: str) -> slice:
@@ -95,21 +101,26 @@ def patched(
     may_skip = replaces_all_tokens and not batch.experiment.runs_whole
     present = np.unique(groups[batch.may_differ])
     live = ~masks[:, present, :, :-1].all(1) | (not may_skip)
-    found: dict[tuple[int, int], Tensor] = {}
-    headless: Values = {}
     n_cases = len(batch.cases)
-    for (start, block), members in _by_start(masks[:, present], batch.experiment.runs_whole):
+    n_layers = batch.model.cfg.n_layers
+    # More runs at once would be no quicker, and all their keys and values would be held.
+    most_tokens = batch.experiment.batch_tokens // 2
+    together = max(1, most_tokens // int(batch.may_differ.sum()))
+    chain = _chain(masks[:, present], together, batch.experiment.runs_whole)
+    keys = [(layer, BLOCK_IN) for layer in range(n_layers)]
+    inputs = {key: batch.own.values[key].clone() for key in keys}
+    found: dict[tuple[int, int], Tensor] = {}
+    for members, block, next_block in chain:
         used = masks[members].any(1).any(0)
         # Run r is case r % n_cases under member r // n_cases.
         runs = list(range(n_cases)) * len(members)
-        # More runs at once would be no quicker, and all their keys and values would be held.
-        for one_pass in batch.passes(runs, most_tokens=batch.experiment.batch_tokens // 2):
+        for one_pass in batch.passes(runs, most_tokens=most_tokens):
             variants = members[one_pass.run // n_cases]
             hooks = blending_hooks(one_pass, masks[variants, groups[one_pass.token]], used=used)
-            before = _keeping_inputs(one_pass, headless) if start == _IS_HEADLESS else []
-            known = headless if start == _FROM_HEADLESS else None
-            with _computing_only(one_pass, live[variants.unique()].any(0), block):
-                outcome = outcome_from(block, one_pass, hooks, known, before)
+            is_last = (variants == members[-1]).numpy()
+            before = _keeping(one_pass, inputs, keys[block + 1 : next_block + 1], is_last)
+            with _computing_only(one_pass, live[variants.unique()].any(0), block, next_block):
+                outcome = outcome_from(block, one_pass, hooks, inputs, before)
             if one_pass.cases:
                 values = (read or batch.metric)(outcome, one_pass.cases).cpu().double()
                 ended = members[[run // n_cases for run in one_pass.runs]].tolist()
@@ -117,41 +128,73 @@ def patched(
     return torch.stack([found[key] for key in sorted(found)]).unflatten(0, (len(masks), -1))
 
 
-def _by_start(
-    masks: Bool[Tensor, "variant group layer component"], runs_whole: bool
-) -> list[tuple[tuple[int, int], Int[Tensor, " variant"]]]:
-    """Group the variants by the run and the block that they start from, in the order to run."""
-    headless = torch.ones_like(masks[0])
-    headless[..., -1] = False
-    differences = (masks != headless).any(1).any(2)
-    has_headless = not differences.any(1).all()
-    members = defaultdict(list)
-    for variant, (own, differs) in enumerate(zip(masks.any(1).any(2), differences, strict=True)):
-        start = _FROM_UNPATCHED, 0 if runs_whole else int(own.int().argmax())
-        if has_headless and not runs_whole and not differs[0]:
-            start = (_FROM_HEADLESS if differs.any() else _IS_HEADLESS), int(differs.int().argmax())
-        members[start].append(variant)
-    return [(start, torch.tensor(members[start])) for start in sorted(members)]
+def _chain(
+    masks: Bool[Tensor, "variant group layer component"], together: int, runs_whole: bool
+) -> list[tuple[Int[Tensor, " variant"], int, int]]:
+    """Return the variants in the order to run, in sets of at most `together`.
+
+    With each set come the block that it starts at, and the block that the next set starts at.
+    """
+    by_layer = masks.transpose(1, 2).flatten(2)
+    order = sorted(range(len(masks)), key=lambda variant: by_layer[variant].numpy().tobytes())
+    sets: list[list[int]] = []
+    starts: list[int] = []
+    before = torch.zeros_like(by_layer[0])
+    for variant in order:
+        differs = (by_layer[variant] != before).any(1)
+        differs[-1] = True  # the last block is always run
+        start = 0 if runs_whole else int(differs.int().argmax())
+        if not sets or len(sets[-1]) == together or start < starts[-1]:
+            sets.append([])
+            starts.append(start)
+        sets[-1].append(variant)
+        before = by_layer[variant]
+    return list(zip(map(torch.tensor, sets), starts, [*starts[1:], 0], strict=True))
 
 
-def _keeping_inputs(one_pass: BatchPass, values: Values) -> list[NamedHook]:
-    keys = [(layer, BLOCK_IN) for layer in range(one_pass.batch.model.cfg.n_layers)]
-    return [(hook_name(*key), partial(one_pass.keep, values, key)) for key in keys]
+def _keeping(
+    one_pass: BatchPass, values: Values, keys: Sequence[Key], chosen: Bool[np.ndarray, " cell"]
+) -> list[NamedHook]:
+    """Return hooks that store some cells' activations among the `values` of all tokens."""
+    cells = Placed(torch.from_numpy(np.flatnonzero(chosen)))
+
+    def keep(key: Key, x: Tensor, hook: Any) -> None:
+        values[key][one_pass.placed.on(x)[cells.on(x)]] = by_part(x)[cells.on(x)]
+
+    return [(hook_name(*key), partial(keep, key)) for key in keys]
 
 
 def _computing_only(
-    one_pass: BatchPass, live: Bool[Tensor, "layer head"], first: int
+    one_pass: BatchPass, live: Bool[Tensor, "layer head"], first: int, next_start: int
 ) -> AbstractContextManager[None]:
-    """Return a context in which only the `live` heads read the prompt."""
+    """Return a context in which only the `live` heads read the prompt.
+
+    The next run needs the input of the block `next_start` at every token.
+    """
     if live.all():
         return nullcontext()
     model = one_pass.batch.model
     blocks = list(model.blocks)
-    contexts = [projecting_only(model, blocks[i], live[i]) for i in range(first, len(blocks))]
-    if live.any() and not one_pass.edits_inside_mlps:  # other runs start from the headless one
-        last_reader = int(live.any(1).nonzero().max())
+    contexts = []
+    for layer, block in list(enumerate(blocks))[first:]:
+        contexts.append(projecting_only(model, block, live[layer]))
+        if (layer, HEADS) in one_pass.batch.source:
+            contexts.append(writing_only(block, live[layer], partial(_replaced, one_pass, layer)))
+    if not one_pass.edits_inside_mlps:
+        last_reader = max([next_start, *live.any(1).nonzero().flatten().tolist()])
         contexts += [mlp_only_at(block, one_pass.read_cells) for block in blocks[last_reader:-1]]
     return all_of(contexts)
+
+
+def _replaced(
+    one_pass: BatchPass, layer: int, project: Callable[[Tensor], Tensor]
+) -> tuple[Value, Value]:
+    """Return what replaces a layer's z in each cell, and its output projection."""
+    source = one_pass.batch.source
+    key = layer, "projected heads"
+    if key not in source:
+        source[key] = project(source[layer, HEADS].flatten(1))[:, None]
+    return one_pass.replacement((layer, HEADS)), one_pass.replacement(key)
 
 
 def outcome_from(

@@ -4,6 +4,8 @@ A circuit has few edges, so each reader sums only a few sources. On a CPU, visit
 several times as fast as a dense product.
 """
 
+import warnings
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -15,36 +17,26 @@ Rows = Float[Tensor, "row width"]
 Sums = Float[Tensor, "sum width"]
 _SPARSE = 0.25  # the share of nonzero weights up to which a sparse product is quicker
 
+with warnings.catch_warnings():  # torch says once, at the first use, that this layout is in beta
+    warnings.simplefilter("ignore")
+    torch.ones(1, 1, device="cpu").to_sparse_csr()
 
-def weighted_sums(weights: Weights, rows: Rows) -> Sums:
-    return _sparse_sums(weights, rows) if _is_sparse(weights) else _dense(weights, rows)
 
-
-def add_rows_gradient(total: Rows, weights: Weights, gradient: Sums) -> None:
-    """Add the gradient of the rows to `total`, in place."""
-    total.addmm_(weights.T.to_sparse() if _is_sparse(weights) else weights.T, gradient)
+def add_weighted_sums(total: Sums, weights: Weights, rows: Rows) -> None:
+    """Add `weights @ rows` to `total`, in place."""
+    total.addmm_(weights.contiguous().to_sparse_csr() if _is_sparse(weights) else weights, rows)
 
 
 def weights_gradient(weights: Weights, rows: Rows, gradient: Sums) -> Weights:
     """Return the gradient of the weights. It may be left at zero where a weight is zero."""
     if not _is_sparse(weights):
         return _dense(rows, gradient.T).T
-    with torch.enable_grad():
-        weights = weights.detach().requires_grad_()
-        return torch.autograd.grad(_sparse_sums(weights, rows), weights, gradient)[0]
+    return torch.sparse.sampled_addmm(weights.to_sparse_csr(), gradient, rows.T, beta=0).to_dense()
 
 
 def _is_sparse(weights: Weights) -> bool:
     is_usual = weights.is_cpu and weights.dtype == torch.float32
-    return is_usual and bool(weights.count_nonzero() <= _SPARSE * weights.numel())
-
-
-def _sparse_sums(weights: Weights, rows: Rows) -> Sums:
-    sums, terms = weights.nonzero().T.contiguous()
-    starts = torch.searchsorted(sums, torch.arange(len(weights)))
-    return torch.nn.functional.embedding_bag(
-        terms, rows, starts, mode="sum", per_sample_weights=weights[sums, terms]
-    )
+    return is_usual and bool(0 < weights.count_nonzero() <= _SPARSE * weights.numel())
 
 
 def _dense(a: Float[Tensor, "rows inner"], b: Float[Tensor, "inner columns"]) -> Tensor:

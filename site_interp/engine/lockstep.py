@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,8 +152,7 @@ def fit_problems(
         raise OptionError("stop_loss needs validation examples. Give n_valid too.")
     training = make_in_training or make
     fit = _Lockstep(model, problems, make, training, params, loss, checkpoint_every, stop_loss)
-    packs = _gains_from_packing(fit.items, fit.n_steps)
-    with running(model), packed_weights(model.original_model, True) if packs else nullcontext():
+    with running(model), closing(fit.steps):
         fitted = optimize_hooks(
             model,
             params=params,
@@ -230,7 +229,7 @@ class _Lockstep:
     def validate(
         self, model: TransformerBridge, checkpoints: list[Params]
     ) -> Float[Tensor, "checkpoint problem"]:
-        self.steps.close()  # this frees the last steps' prefixes
+        self.steps.close()  # this frees the packed weights and the last steps' prefixes
         numbers = range(len(self.problems))
         lasts = [math.ceil(self.last_step(n) / self.checkpoint_every) for n in numbers]
         edits = list(map(self.make, checkpoints))
@@ -242,9 +241,11 @@ class _Lockstep:
     def _prefilled_steps(self) -> Generator[Prefilled, None, None]:
         """Yield the steps. If problems may stop early, prefill one checkpoint at a time."""
         ahead = self.checkpoint_every if self.stop_loss else max(self.n_steps, 1)
-        for start in range(0, self.n_steps, ahead):
-            rows = list(map(self._rows_at, range(start, min(start + ahead, self.n_steps))))
-            yield from prefilled(self.model, rows, gradients=True)
+        packs = _gains_from_packing(self.items, self.n_steps)
+        with packed_weights(self.model.original_model, in_half=True) if packs else nullcontext():
+            for start in range(0, self.n_steps, ahead):
+                rows = list(map(self._rows_at, range(start, min(start + ahead, self.n_steps))))
+                yield from prefilled(self.model, rows, gradients=True)
 
     def _rows_at(self, step: int) -> list[Row]:
         rows = []

@@ -21,7 +21,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import einops
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
@@ -234,6 +233,7 @@ class PassCache(DynamicCache):
         cell_of[slots] = np.arange(len(slots))
         sources = cell_of[layout.keys.ravel()]
         places = (sources >= 0).nonzero()[0]
+        self._is_one_full_lane = layout.cells.shape == (1, layout.count)
         self._written = slice(slots[0], slots[0] + len(slots))  # a pass's slots follow each other
         indices = (layout.keys.ravel(), places, sources[places])
         self._indices = [Placed(torch.from_numpy(index)) for index in indices]
@@ -248,11 +248,14 @@ class PassCache(DynamicCache):
 
     def _swap(self, states: States, layer: int, kind: str) -> States:
         keys, places, sources = self._indices
-        new = einops.rearrange(states, "lane head pos d -> (lane pos) head d")
+        new = states.transpose(1, 2).flatten(0, 1)
         store = self._pool.store(layer, kind, new)
         written = store[self._written]
         written.copy_(new.detach()[: len(written)])
         read = store.index_select(0, keys.on(store))
+        if new.requires_grad and self._is_one_full_lane:  # its last keys are the pass's own
+            earlier = read[: -len(written)].transpose(0, 1)[None]
+            return torch.cat([earlier, states], dim=2)
         if new.requires_grad:
             read.index_put_((places.on(new),), _rows_at(new, sources.on(new)))
         return read.unflatten(0, (self._lanes, -1)).transpose(1, 2)

@@ -45,6 +45,7 @@ from site_interp.models.bridges import model_dtype
 from site_interp.models.hook_points import hooked
 from site_interp.models.linear_layers import fp32_logits
 from site_interp.models.tokens import Tokens
+from site_interp.models.wrappers import without_idle_wrappers
 
 NO_PATH = np.empty(0, dtype=np.int32)
 
@@ -183,7 +184,11 @@ class Pass:
     def _forward(self, stop_layer: int | None) -> Any:
         tree = self.tree
         layout = self.layout
-        with fused_attention(tree.model) if tree.device.type == "cpu" else nullcontext():
+        # In 16 bits, the fused kernel is slow on the few tokens of a pass with gradients.
+        is_slow = torch.is_grad_enabled() and tree.dtype.itemsize < 4
+        fuses = tree.device.type == "cpu" and not is_slow
+        attention = fused_attention(tree.model) if fuses else nullcontext()
+        with attention, without_idle_wrappers(tree.model):
             return tree.model.original_model(
                 input_ids=torch.from_numpy(tree.tokens[layout.slots]).to(tree.device),
                 position_ids=torch.from_numpy(layout.positions).to(tree.device),

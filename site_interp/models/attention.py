@@ -12,8 +12,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import einops
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
@@ -21,6 +19,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AttentionInterface
 
 from site_interp.models.architecture import replaced_attribute
+from site_interp.models.wrappers import has_hooks
 
 _NAME = "site_interp_fused"
 _MODULES = ("LlamaAttention", "MistralAttention", "MixtralAttention", "Qwen3Attention")
@@ -41,13 +40,13 @@ def fused_attention(model: TransformerBridge) -> Iterator[None]:
 def _can_fuse(attention: Any) -> bool:
     if type(attention.original_component).__name__ not in _MODULES:
         return False
-    if torch.is_grad_enabled() or "forward" in vars(attention):
+    if "forward" in vars(attention):
         return False
     if any(getattr(attention.config, switch, False) for switch in _SWITCHES):
         return False
     kept = attention.hook_in, attention.hook_out
     skipped = [p for p in attention.children() if isinstance(p, HookPoint) and p not in kept]
-    return not any(point._forward_hooks or point._forward_pre_hooks for point in skipped)
+    return not has_hooks(*skipped)
 
 
 def _forward(attention: Any, hidden_states: Tensor, **options: Any) -> tuple[Tensor, None]:
@@ -67,14 +66,15 @@ def _attend(
     **unused: Any,
 ) -> tuple[Float[Tensor, "lane width head d_head"], None]:
     """Compute attention. Query heads that share their keys run as one head with more queries."""
-    group = queries.shape[1] // keys.shape[1]
-    queries = einops.rearrange(queries, "lane (kv g) width d -> lane kv (g width) d", g=group)
-    if mask.shape[1] == 1:
-        mask = mask.repeat(1, 1, group, 1)
-    else:
-        mask = einops.rearrange(mask, "lane (kv g) width key -> lane kv (g width) key", g=group)
+    lanes, heads, width, d_head = queries.shape
+    key_heads = keys.shape[1]
+    queries = queries.reshape(lanes, key_heads, -1, d_head)
+    if mask.shape[1] > 1:
+        mask = mask.reshape(lanes, key_heads, -1, mask.shape[-1])
+    elif width > 1:
+        mask = mask.repeat(1, 1, heads // key_heads, 1)
     z = nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
-    return einops.rearrange(z, "lane kv (g width) d -> lane width (kv g) d", g=group), None
+    return z.reshape(lanes, heads, width, d_head).transpose(1, 2), None
 
 
 AttentionInterface.register(_NAME, _attend)

@@ -31,20 +31,22 @@ def fits_half(weight: Float[Tensor, "d_out d_in"]) -> bool:
     return bool(torch.stack(errors).norm() <= _FP32_ROUNDING * weight.norm())
 
 
-class HalfWeight(NamedTuple):
-    """A linear layer in 16 bits. Its transpose is packed as a second copy, for the gradient."""
+class TwoWays(NamedTuple):
+    """A linear layer as two functions. In 16 bits, each has a packed copy of the weight."""
 
     product: Callable[[Float[Tensor, "*rows d_in"]], Float[Tensor, "*rows d_out"]]
     gradient: Callable[[Float[Tensor, "*rows d_out"]], Float[Tensor, "*rows d_in"]]
 
 
-def in_fp16(
-    weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None
-) -> HalfWeight:
+def in_fp16(weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None) -> TwoWays:
     """Pack a weight that `fits_half`. The routine would clamp any other weight in place."""
+
+    # The Python layer around the routine would take as long as a small product does.
+    routine = torch.ops.quantized.linear_dynamic_fp16
+    multiply = getattr(routine, "_op", routine)
 
     def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         held = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
-        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, held)
+        return lambda x: multiply(x, held)
 
-    return HalfWeight(packed(weight, bias), packed(weight.T, None))
+    return TwoWays(packed(weight, bias), packed(weight.T, None))

@@ -6,7 +6,7 @@ the input's gradient, and that is the same routine on the weight's transpose. Bo
 weight where it lies. A long job that cannot change the weights also packs a copy into oneDNN's own
 layout, which gains most on a few rows. On an Intel processor torch's routine takes the gradient,
 since oneDNN is slower there on a transpose, above all where the width is a power of two. Without
-AVX-512, torch's routine also takes every product of more than a few rows with an unpacked weight.
+AVX-512, torch's routine also takes every product of many rows.
 
 The choice follows a rule and is never timed, so that a seed gives the same bits each time.
 
@@ -24,6 +24,7 @@ backward pass.
 import math
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -40,7 +41,7 @@ from transformers.pytorch_utils import Conv1D
 
 from site_interp.models.architecture import own_weights, replaced_attribute
 from site_interp.models.bridges import model_dtype
-from site_interp.models.half_weights import HalfWeight, fits_half, in_fp16
+from site_interp.models.half_weights import TwoWays, fits_half, in_fp16
 
 Weight = Float[Tensor, "d_out d_in"]
 _SMALLEST = 2**16  # numbers in a weight; below that, the call costs more than it saves
@@ -53,6 +54,7 @@ _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ON_INTEL = "Intel" in _PROCESSOR.get("cpu_name", "")
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 48
+_FEW_ROWS_IF_PACKED = 128
 _ROUTINES = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 
 # oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
@@ -112,24 +114,25 @@ def packed_weights(model: nn.Module, in_half: bool = False) -> Iterator[None]:
     bits is held that way, with its transpose for the gradient. That takes longer to prepare.
     """
     room = _PACKED_BYTES
+    layers = []
+    for layer in model.modules():
+        if getattr(vars(layer).get("forward"), "func", None) is _forward:
+            room -= weight_of(layer).numel() * (4 if in_half else weight_of(layer).itemsize)
+            if room >= 0 and _PACKED not in vars(layer):
+                layers.append(layer)
     with ExitStack() as stack:
-        for layer in model.modules():
-            if getattr(vars(layer).get("forward"), "func", None) is not _forward:
-                continue
-            weight = _weight_of(layer).detach()
-            room -= weight.numel() * (4 if in_half else weight.itemsize)
-            if room < 0:
-                break
-            if _PACKED not in vars(layer):
-                packed = _in_half(weight, layer.bias) if in_half else pack(weight)
+        with ThreadPoolExecutor(2) as threads:  # the routine for 16 bits uses only one core
+            copies = threads.map(_in_half, layers) if in_half else map(pack, map(weight_of, layers))
+            for layer, packed in zip(layers, copies, strict=True):
                 stack.enter_context(replaced_attribute(layer, _PACKED, packed))
         yield
 
 
-def _in_half(weight: Weight, bias: Any) -> Weight | HalfWeight:
+def _in_half(layer: Any) -> Weight | TwoWays:
+    weight, bias = weight_of(layer).detach(), layer.bias
     if weight.dtype == torch.bfloat16:
         forward = partial(product, weight=pack(weight), bias=bias)
-        return HalfWeight(forward, partial(product, weight=pack(weight.T)))
+        return TwoWays(forward, partial(product, weight=pack(weight.T)))
     return in_fp16(weight, bias) if fits_half(weight) else pack(weight)
 
 
@@ -167,42 +170,63 @@ def matmul(
     return linear(a, b.T)
 
 
+def gradient_only(x: Float[Tensor, "*rows d_in"], weight: Weight) -> Float[Tensor, "*rows d_out"]:
+    """Return zeros in place of a linear layer's result, which pass on that layer's gradient."""
+
+    def zeros(x: Tensor) -> Tensor:
+        return x.new_zeros(*x.shape[:-1], len(weight))
+
+    return _Product.apply(x, (weight, TwoWays(zeros, partial(_gradient, weight=weight)), None))
+
+
+def _gradient(gradient: Float[Tensor, "*rows d_out"], weight: Weight) -> Tensor:
+    """Take a gradient back through a weight that is not packed."""
+    if _ON_INTEL or _suits_torch(gradient) or not _has_onednn():
+        return gradient @ weight
+    return product(gradient.contiguous(), weight.T)
+
+
 def _suits_any_onednn(weight: Weight) -> bool:
     is_large = weight.dtype == torch.float32 and weight.numel() >= _SMALLEST // 2
     return is_large and weight.is_cpu and _HAS_AVX512 and _has_onednn()
 
 
-def _weight_of(layer: Any) -> Weight:
+def weight_of(layer: Any) -> Weight:
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
 def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
-    weight = _weight_of(layer)
-    usual = x.dtype == weight.dtype and x.numel() and not torch.is_autocast_enabled("cpu")
-    trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+    own, bias = layer.weight, layer.bias
+    usual = x.dtype == own.dtype and x.numel() and not torch.is_autocast_enabled("cpu")
+    trains = own.requires_grad or (bias is not None and bias.requires_grad)
     if not usual or trains or _is_transformed():
         return type(layer).forward(layer, x)
+    weight = own.T if type(layer) is Conv1D else own
     packed = vars(layer).get(_PACKED, weight)
-    if packed is weight and _suits_torch(x):
+    in_half = isinstance(packed, TwoWays)
+    if not in_half and _suits_torch(x, is_packed=packed is not weight):
         return type(layer).forward(layer, x)
-    if x.requires_grad and torch.is_grad_enabled():
-        # In two dimensions the result is no view, so that a hook may change it in place.
-        rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, layer.bias))
-        return rows.view(*x.shape[:-1], -1)
-    return _packed_product(x, packed, layer.bias)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return _packed_product(x, packed, bias)
+    if in_half and x.dtype == torch.float32:
+        return _Product.apply(x, (weight, packed, bias))
+    # In two dimensions oneDNN's result is no view, so that a hook may change it in place.
+    rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, bias))
+    return rows.view(*x.shape[:-1], -1)
 
 
 def _packed_product(
-    x: Float[Tensor, "*rows d_in"], packed: Weight | HalfWeight, bias: Tensor | None
+    x: Float[Tensor, "*rows d_in"], packed: Weight | TwoWays, bias: Tensor | None
 ) -> Float[Tensor, "*rows d_out"]:
-    return packed.product(x) if isinstance(packed, HalfWeight) else product(x, packed, bias)
+    return packed.product(x) if isinstance(packed, TwoWays) else product(x, packed, bias)
 
 
-def _suits_torch(x: Float[Tensor, "*rows d_in"]) -> bool:
-    """Tell whether torch's routine is as fast as oneDNN's on a weight that is not packed."""
+def _suits_torch(x: Float[Tensor, "*rows d_in"], is_packed: bool = False) -> bool:
+    """Tell whether torch's routine is as fast as oneDNN's on these rows."""
     if x.dtype == torch.bfloat16:  # for which torch calls oneDNN itself
-        return True
-    return not _HAS_AVX512 and x.numel() > _FEW_ROWS * x.shape[-1]
+        return not is_packed
+    most = _FEW_ROWS_IF_PACKED if is_packed else _FEW_ROWS
+    return not _HAS_AVX512 and x.numel() > most * x.shape[-1]
 
 
 def _gelu(layer: Any, x: Float[Tensor, "*rows d_mlp"]) -> Float[Tensor, "*rows d_mlp"]:
@@ -246,11 +270,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():  # a gradient of this gradient is wanted
             return gradient @ ctx.weight, None
-        if isinstance(ctx.packed, HalfWeight):
+        if isinstance(ctx.packed, TwoWays):
             return ctx.packed.gradient(gradient), None
-        if _ON_INTEL or _suits_torch(gradient):
-            return gradient @ ctx.weight, None
-        return product(gradient, ctx.weight.T), None
+        return _gradient(gradient, ctx.weight), None
 
 
 @contextmanager

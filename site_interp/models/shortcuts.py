@@ -1,6 +1,6 @@
 """Leaving out, for one pass, the parts of a model whose results are known or are never read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,9 +9,11 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.generalized_components import GatedMLPBridge, MLPBridge
+from transformers.pytorch_utils import Conv1D
 
 from site_interp.models.architecture import input_device, replaced_attribute
-from site_interp.models.linear_layers import linear
+from site_interp.models.linear_layers import gradient_only, linear, weight_of
 
 _MOST_HEADS = 0.7  # of a layer: with more, picking out their weights costs more than it saves
 _GIVES_TUPLES = "_site_interp_blocks_give_tuples"
@@ -85,6 +87,47 @@ def projecting_only(
     return all_of(replaced_attribute(layer, "forward", partial(some, layer)) for layer in plain)
 
 
+def writing_only(
+    block: Any, heads: Bool[Tensor, " head"], known: Callable[..., tuple[Tensor, Tensor]]
+) -> AbstractContextManager[None]:
+    """Let a block's output projection read only these heads, on a CPU and in fp32.
+
+    `known(project)` returns a z that all the other heads have, and the projection of that z.
+    """
+    layer = block.attn.submodules["o"].original_component
+    if not _is_plain(layer) or heads.float().mean() > _MOST_HEADS:
+        return nullcontext()
+    weight = weight_of(layer)
+
+    def some(x: Tensor) -> Tensor:
+        z, output = known(partial(linear, weight=weight, bias=layer.bias))
+        change = x.reshape(z.shape)[:, heads] - z[:, heads]
+        by_head = weight.T.unflatten(0, (len(heads), -1))
+        if heads.any():
+            output = output[:, 0] + linear(change.flatten(1), by_head[heads].flatten(0, 1).T)
+        return output.view(*x.shape[:-1], -1)
+
+    return replaced_attribute(layer, "forward", some)
+
+
+def mlp_for_gradient_only(block: Any) -> AbstractContextManager[None]:
+    """Let an MLP's last layer give zeros with the right gradient. A hook must give the output."""
+    mlp = getattr(block, "mlp", None)
+    if type(mlp) not in (MLPBridge, GatedMLPBridge) or block.hook_mlp_out is not mlp.hook_out:
+        return nullcontext()
+    layer = getattr(mlp.submodules.get("out"), "original_component", None)
+    if not _is_plain(layer):
+        return nullcontext()
+    return replaced_attribute(layer, "forward", partial(gradient_only, weight=weight_of(layer)))
+
+
+def _is_plain(layer: Any) -> bool:
+    """Tell whether this is an ordinary linear layer, on the CPU and in fp32."""
+    if type(layer) not in (nn.Linear, Conv1D) or type(layer.weight) is not nn.Parameter:
+        return False
+    return layer.weight.is_cpu and layer.weight.dtype == torch.float32
+
+
 def mlp_only_at(
     block: Any, cells: Int[Tensor, " read"], is_needed: bool = True
 ) -> AbstractContextManager[None]:
@@ -114,7 +157,7 @@ def mlp_only_at(
 def unembedding_only(model: TransformerBridge, tokens: list[int]) -> AbstractContextManager[None]:
     """Let the unembedding give these tokens' logits, and zeros for all others, on a CPU."""
     layer = model.unembed.original_component
-    if type(layer) is not nn.Linear or not layer.weight.is_cpu or layer.weight.itemsize < 4:
+    if type(layer) is not nn.Linear or not _is_plain(layer):
         return nullcontext()
 
     def some(x: Tensor) -> Tensor:

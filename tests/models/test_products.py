@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import site_interp as si
 from site_interp.models import half_weights, linear_layers
-from site_interp.models.half_weights import HalfWeight
+from site_interp.models.half_weights import TwoWays
 from tests import tiny
 from tests.tiny import close
 
@@ -81,7 +81,7 @@ def output_and_gradient(model, rows=3):
 
 def held_in_half(model):
     packed = (vars(layer).get(linear_layers._PACKED) for layer in model)
-    return sum(isinstance(weight, HalfWeight) for weight in packed)
+    return sum(isinstance(weight, TwoWays) for weight in packed)
 
 
 @pytest.mark.parametrize("rows", [1, 150])
