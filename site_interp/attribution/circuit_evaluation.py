@@ -227,7 +227,7 @@ def run_circuits(
                 for name, cut in cuts.items():
                     values[name][cases] = metric_and_kl(batch, run.outcome(cut), run.cases)
                     bar.update(len(run.cases))
-            found.append({name: own[list(numbers)] for name, own in values.items()})
+            found.append({name: own.cpu()[list(numbers)] for name, own in values.items()})
     return Runs.joined(found, "Cutting every edge")
 
 

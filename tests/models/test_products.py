@@ -48,7 +48,7 @@ def test_outputs_and_gradients_of_both_orders(rows, packed, dtype, on_intel, avx
             assert model[0](x).shape == (0, 257)
         else:
             step = model(x).grad_fn.next_functions[0][0]
-            by_onednn = bool(packed) or avx512 or rows != (2, 150)
+            by_onednn = avx512 or rows != (2, 150)
             assert (
                 dtype != torch.float32 or (type(step).__name__ == "_ProductBackward") == by_onednn
             )

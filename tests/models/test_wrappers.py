@@ -1,0 +1,43 @@
+"""A pass steps around idle wrappers, and every hook still acts as it does without that."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import site_interp as si
+from site_interp.models.hook_points import hook_points, hooked
+from site_interp.models.wrappers import without_idle_wrappers
+from tests import tiny
+
+PROMPTS = ["Q: cat\nA: cats\n\nQ: dog\nA:", "Q: cat\nA:"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(hook_scale|hook_normalized)")
+@pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
+def test_every_hook_on_a_norm_or_an_mlp_acts_as_usual(name, monkeypatch):
+    model = tiny.pair(name).model
+    points = [p for p in hook_points(model) if p.startswith(("blocks.0.mlp.", "blocks.0.ln"))]
+    assert {"blocks.0.mlp.out.hook_in", "blocks.0.ln1.hook_scale"} <= set(points)
+
+    def under_each_hook():
+        results = []
+        for point in points:
+            with hooked(model, [(point, lambda x, hook: 0.5 * x)]):
+                results.append(si.capture_heads(model, PROMPTS))
+        return torch.stack(results)
+
+    si.capture_heads(model, PROMPTS)
+    found = under_each_hook()
+    monkeypatch.setattr("site_interp.engine.tree.without_idle_wrappers", lambda _: nullcontext())
+    tiny.close(found, under_each_hook())
+
+
+def test_the_wrappers_are_back_after_an_error():
+    model = tiny.pair("llama").model
+    mlp = model.blocks[0].mlp.original_component
+    before = list(model.original_model.named_modules())
+    with pytest.raises(KeyboardInterrupt), without_idle_wrappers(model):
+        assert type(mlp.up_proj) is torch.nn.Linear
+        raise KeyboardInterrupt
+    assert list(model.original_model.named_modules()) == before
