@@ -116,7 +116,7 @@ def pair_card(
     sentences = [
         _about_score(card, found),
         _about_reading(card, strongest, len(experiment.cases), least),
-        cards.what_it_writes(card.writes, f"a run in which it is replaced by {replacement}"),
+        cards.what_it_writes(card.writes, replacement),
         _about_direct(card),
         cards.what_kind(kinds),
         _about_cost(card, found.metric, least),
@@ -203,7 +203,7 @@ def _about_score(card: HeadCard, found: Attribution) -> str:
     return (
         f"On {card.subject}, the {SCORE_NAMES[found.method]} of {card.name} is "
         f"{precise(card.score, card.error, '+')}, which ranks {rank} of {found.heads.numel()} "
-        "heads by size."
+        "heads by absolute value."
     )
 
 
@@ -214,27 +214,28 @@ def _about_reading(card: HeadCard, cell: pd.Series, n: int, least: float) -> str
     if not is_shown(cell["score"], cell["error"], least):
         return f"From {cards.part_name(at)}, its attention goes {attends}."
     text = f"It matters most at {cards.part_name(at)}, where its attention goes {attends}."
-    score = f"{precise(cell['score'], cell['error'], '+')} in a quick estimate on {n} pairs"
+    score = precise(cell["score"], cell["error"], "+")
+    cause = f"reading {cards.part_name(cell['reads'], at)}"
     if cell["reads"] == EDIT:
-        return f"{text} The largest part of its score is the edit's own change of it ({score})."
-    why = "what it reads there differs between the clean and the corrupt run"
-    if abs(cell["by_pattern"]) > abs(cell["by_value"]):
-        why = "its attention differs between the clean and the corrupt run"
-    part = cards.part_name(cell["reads"], at)
-    text += f" The largest part of its score comes from reading {part} ({score})"
+        cause = "the edit's own change of its output"
+    text += f" In a quick estimate on {n} pairs, {cause} adds most to its score ({score})."
     # Mean and zero ablation have no corrupt run, and give nothing by pattern.
     assert card.cells is not None
-    return f"{text}, because {why}." if card.cells["by_pattern"].any() else f"{text}."
+    if cell["reads"] == EDIT or not card.cells["by_pattern"].any():
+        return text
+    if abs(cell["by_pattern"]) > abs(cell["by_value"]):
+        return f"{text} What differs in the corrupt run is mainly where the head attends."
+    return f"{text} What differs in the corrupt run is mainly the value vector that the head reads."
 
 
 def _about_direct(card: HeadCard) -> str:
     assert card.direct is not None
-    names = {"answer": "the answer's logit", "wrong": "the wrong answer's"}
+    names = {"answer": "the answer's logit", "wrong": "the wrong answer's logit"}
     clauses = [
         f"{precise(row.logit, row.error, '+')} to {names[row.token]}"
         for row in card.direct.itertuples()
     ]
-    return f"Its own output adds {cards.in_words(clauses)}." if clauses else ""
+    return f"Its output directly adds {cards.in_words(clauses)}." if clauses else ""
 
 
 def _about_cost(card: HeadCard, metric: str, least: float) -> str:
@@ -242,7 +243,7 @@ def _about_cost(card: HeadCard, metric: str, least: float) -> str:
     total, direct = card.removal.itertuples()
     alone, fixed = (precise(abs(row.cost), row.error) for row in (total, direct))
     way = "worse" if total.cost > 0 else "better"
-    text = f"Replacing it alone makes {metric} {way} by {alone}."
+    text = f"Replacing this head alone makes {metric} {way} by {alone}."
     has_effect = is_shown(total.cost, total.error, least)
     if not has_effect:
         cost = precise(total.cost, total.error, "+")
@@ -252,14 +253,14 @@ def _about_cost(card: HeadCard, metric: str, least: float) -> str:
         text = f"It has no effect alone {why}: replacing it costs {cost}."
     if has_effect and abs(direct.cost) < abs(total.cost) / 2:
         return (
-            f"{text} It acts through later heads and MLPs: with those held fixed, {metric} changes "
-            f"by only {fixed}."
+            f"{text} The head acts through later heads and MLPs. If their outputs are held fixed, "
+            f"{metric} changes by only {fixed}."
         )
     share = total.cost / direct.cost if is_shown(direct.cost, direct.error, least) else None
     if share is not None and share < 2 / 3:
         fixed_way = "worse" if direct.cost > 0 else "better"
         return (
-            f"{text} Other heads and MLPs make up for it: with those held fixed, {metric} would "
-            f"get {fixed_way} by {fixed}."
+            f"{text} Later heads and MLPs make up for its loss. If their outputs are held fixed, "
+            f"{metric} gets {fixed_way} by {fixed}."
         )
     return text

@@ -17,11 +17,14 @@ _LISTED = 8
 _SIZE_RULES = {
     "given": "",
     "smallest": (
-        "This is the smallest set that the search found to pass on the pairs of the fit. To pass, "
-        "the faithfulness must be from 0.85 to 1.15, and the KL must be under both 0.16 nats and "
-        "15% of the empty set's KL."
+        "The size was chosen on the training pairs, so the held-out figures may miss its limits. "
+        "Those limits are a faithfulness from 0.85 to 1.15, and a KL of at most 0.16 nats and at "
+        "most 15% of the KL with no nodes."
     ),
-    "readable": "No set of up to 80 nodes kept the behaviour, so this size is just a readable one.",
+    "readable": (
+        "No set of up to 80 nodes kept the behaviour. This smaller size was chosen only so that "
+        "the result is easy to read."
+    ),
 }
 
 
@@ -94,17 +97,17 @@ class Explanation:
         tests = self.tests.set_index("run")
         shares = {run: figure(row["faithfulness"], row["error"]) for run, row in tests.iterrows()}
         kept = (
-            f"These {len(self.heads)} nodes keep {shares['explanation']} of the behaviour "
-            f"({self.metric}) on {self.n} held-out pairs. Their KL is "
-            f"{figure(self.kl, self.kl_error)}, and that of the empty set is "
-            f"{tests['kl']['empty set']:.2f}. With just these nodes knocked out, "
-            f"{shares['knocked out']} is left."
+            f"On {self.n} held-out pairs, these {len(self.heads)} nodes have a faithfulness of "
+            f"{shares['explanation']}, by {self.metric}. Their KL divergence from the whole model "
+            f"is {figure(self.kl, self.kl_error)}. With no nodes it is "
+            f"{tests['kl']['empty set']:.2f}. If these nodes are ablated and all others are kept, "
+            f"the faithfulness is {shares['knocked out']}."
         )
         if "random set" in shares:
-            kept += f" Random sets of the same size keep {shares['random set']}."
+            kept += f" Random sets of the same size have a faithfulness of {shares['random set']}."
         about_mlps = "The MLPs were left running, and paths through MLPs are not counted as links."
-        paragraphs = [f"{kept} {_SIZE_RULES[self.size_rule]}".strip(), about_mlps]
-        return [*paragraphs, *filter(None, [self._about_left_out()]), *self.notes]
+        paragraphs = [kept, _SIZE_RULES[self.size_rule], about_mlps, self._about_left_out()]
+        return [*filter(None, paragraphs), *self.notes]
 
     def _sentence(self, group: Any) -> str:
         names = group.heads.split()
@@ -112,30 +115,36 @@ class Explanation:
         links = self.main_links
         links = links[links["source"] == group.group]
         to_logits = links[links["reader"] == LOGITS]
-        fed = []
-        for reader, own in links.drop(to_logits.index).groupby("reader", sort=False):
-            inputs = in_words([_INTO[kind] for kind in own["into"]])
-            fed.append(f"the {inputs} of {self._name_of(reader, group)}")
         clauses = [f"read{s} {_part(group.reads, group.at)}"]
-        if fed:
-            clauses.append(f"feed{s} {in_words(fed)}")
+        if fed := self._fed_by(links.drop(to_logits.index), group.group):
+            clauses.append(f"feed{s} {fed}")
         if len(to_logits):
-            way = "raise" if to_logits["score"].iloc[0] > 0 else "lower"
-            clauses.append(f"{way}{s} the answer directly at the logits")
+            way = "in favour of" if to_logits["score"].iloc[0] > 0 else "against"
+            clauses.append(f"write{s} to the logits {way} the answer")
         if group.score < 0 and not (to_logits["score"] < 0).any():
             clauses.append(f"work{s} against the answer")
         *first, last = clauses
         joined = ", ".join([*first, f"and {last}"]) if first else last
-        return f"At {_part(group.at)}, {in_words(names)} {joined}."
+        return f"At {_part(group.at)}, {'head' if s else 'heads'} {in_words(names)} {joined}."
 
-    def _name_of(self, number: int, source: Any) -> str:
-        group = self.groups.set_index("group").loc[number]
-        if number == source.group:
-            return "the later ones among them"
-        one = len(group["heads"].split()) == 1
-        who = "opposing " * bool(group["score"] < 0) + ("head" if one else "heads")
-        where = f" at {_part(group['at'])}" * (group["at"] != source.at)
-        return f"the {who}{where} that read{'s' * one} {_part(group['reads'], group['at'])}"
+    def _fed_by(self, links: pd.DataFrame, source: int) -> str:
+        """Say what one group's links go into. A single reader is described, and not just named."""
+        by_reader = links.groupby("reader", sort=False)["into"]
+        readers_of: dict[str, list[Any]] = {}
+        for reader, kinds in by_reader:
+            inputs = in_words([name for kind, name in _INTO.items() if kind in set(kinds)])
+            readers_of.setdefault(inputs, []).append(reader)
+        fed = []
+        for inputs, readers in readers_of.items():
+            whose = f"group{'s' * (len(readers) > 1)} {in_words(list(map(str, sorted(readers))))}"
+            if readers == [source]:
+                whose = "later heads in this group"
+            elif by_reader.ngroups == 1:
+                group = self.groups.set_index("group").loc[readers[0]]
+                who = "heads that read" if " " in group["heads"] else "head that reads"
+                whose = f"the {who} {_part(group['reads'], group['at'])} ({whose})"
+            fed.append(f"the {inputs} of {whose}")
+        return in_words(fed)
 
     def _about_left_out(self) -> str:
         listed = [

@@ -17,7 +17,7 @@ _LEAST_CHANGE = 0.01  # A sentence names no tokens if even the largest change is
 _LEAST_ATTENTION = 0.15  # A sentence names a second part only if it gets this much attention.
 _ERRORS = 2  # A figure counts as shown if it lies this many standard errors from zero.
 PART_NAMES = {
-    "first": "the first token",
+    "first": "the prompt's first token",
     "instruction": "the instruction",
     "inputs": "the demonstrations' inputs",
     "answers": "the demonstrations' answers",
@@ -31,7 +31,7 @@ _KIND_NAMES = {
     "induction": "is an induction head",
     "previous_token": "attends to the previous token",
     "duplicate_token": "attends to an earlier copy of its token",
-    "first_token": "rests on the first token",
+    "first_token": "rests its attention on the first token",
     "copying": "copies the token that it reads",
     "suppressing": "suppresses the token that it reads",
 }
@@ -143,28 +143,30 @@ def where_it_attends(reads: "pd.DataFrame", at: str = "END") -> str:
 
 
 def what_it_writes(writes: "pd.DataFrame", beside: str) -> str:
-    """Say which tokens the head raises and lowers. `beside` names the run without the head."""
+    """Say which tokens the head raises and lowers. `beside` names what else it could output."""
     largest = writes["change"].abs().max()
+    comparison = f"For comparison, the head's output was replaced by {beside}."
     if not largest >= _LEAST_CHANGE:
-        return f"Compared with {beside}, no particular token is clearly more or less likely."
-    clauses = []
+        return f"{comparison} No token's probability clearly differs between the two runs."
+    sentences = [comparison]
     for sign, word in ((1, "more"), (-1, "less")):
         sizes = sign * writes.set_index("token")["change"]
         if tokens := list(sizes[sizes >= largest / 10].nlargest(_NAMED_TOKENS).index):
-            clauses.append(f"{in_words([quoted(token) for token in tokens])} {word}")
-    return f"Compared with {beside}, it makes the model say {', and '.join(clauses)}."
+            listed = in_words([quoted(token) for token in tokens])
+            sentences.append(f"With its own output, the head makes {listed} {word} likely.")
+    return " ".join(sentences)
 
 
 def what_kind(kinds: "pd.DataFrame") -> str:
     """Say which of the well-known kinds the head is, from a card's `kinds`."""
     rows: Any = kinds.set_index(kinds["kind"].str.replace(" ", "_"))
     clauses = [
-        f"{_KIND_NAMES[kind]} ({figure(rows['share'][kind], rows['error'][kind])})"
+        f"{_KIND_NAMES[kind]} (score {figure(rows['share'][kind], rows['error'][kind])})"
         for kind in main_kinds(rows["share"])
     ]
     if not clauses:
-        return "On random text, it is none of the well-known kinds of head."
-    return f"On random text, it {in_words(clauses)}."
+        return "On random text, the head is none of the well-known kinds of head."
+    return f"On random text, the head {in_words(clauses)}."
 
 
 def quoted(token: str) -> str:

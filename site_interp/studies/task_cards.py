@@ -134,7 +134,7 @@ def head_card(
     sentences = [
         f"{card.name} is {role} in {task}: {_ABOUT_ROLES[role]}.",
         *_about_reading(card, float(injection.alpha[place])),
-        cards.what_it_writes(card.writes, "a run in which it is given the other tasks' mean"),
+        cards.what_it_writes(card.writes, "its mean on other tasks"),
         _about_answer(card, repeats[0] - repeats[1]),
         cards.what_kind(kinds),
         *_about_costs(card, run.recipe.n_shots),
@@ -216,9 +216,9 @@ def _about_reading(card: HeadCard, alpha: float) -> list[str]:
         sentences.append(
             f"In {setting.lower()} prompts, its attention from the last token goes {attends}."
         )
+    fit = "The injection" if card.fit == "dense" else f"The {card.fit} fit"
     sentences.append(
-        f"In zero-shot prompts, the {card.fit} fit replaces {alpha:.0%} of its output by the "
-        "task's embedding."
+        f"{fit} replaces {alpha:.0%} of the head's output by the task's embedding."
     )
     return sentences
 
@@ -227,7 +227,7 @@ def _about_answer(card: HeadCard, repeats: Float[Tensor, " item"]) -> str:
     """Say how the head moves the right token's probability, and that of repeating the query."""
     given_mean = card.removal.set_index("setting").loc[_GIVEN_MEAN]
     moves = {
-        "the right first token": (given_mean["cost"], given_mean["error"]),
+        "the answer's first token": (given_mean["cost"], given_mean["error"]),
         "repeating another token of the query": mean_and_error(repeats),
     }
     clauses = [
@@ -236,17 +236,17 @@ def _about_answer(card: HeadCard, repeats: Float[Tensor, " item"]) -> str:
         for what, (change, error) in moves.items()
         if _counts(change, error)
     ]
-    return f"In that comparison, it {cards.in_words(clauses)}." if clauses else ""
+    return f"Its own output {cards.in_words(clauses)}." if clauses else ""
 
 
 def _about_costs(card: HeadCard, shots: int) -> list[str]:
     """Say what each way of removing the head does to the right first token."""
     flipped, given_mean, weakened, few_shot = card.removal.itertuples()
-    action = "Not injecting it" if flipped.setting == _NOT_INJECTED else "Injecting it"
-    right = "the right first token's probability"
+    action = "Not injecting" if flipped.setting == _NOT_INJECTED else "Injecting"
+    right = "the probability of the answer's first token"
     sentences = [
-        f"{action} {_moves(right, flipped)}, and giving it the other tasks' mean "
-        f"{_moves('that probability', given_mean)}."
+        f"{action} this head {_moves(right, flipped)}.",
+        f"Giving it its mean on other tasks {_moves('that probability', given_mean)}.",
     ]
     has_content = _counts(given_mean.cost, given_mean.error)
     has_effect = _counts(flipped.cost, flipped.error)
@@ -256,16 +256,16 @@ def _about_costs(card: HeadCard, shots: int) -> list[str]:
             sentences.append("It is needed only as one of a set of heads.")
     elif flipped.setting == _NOT_INJECTED and flipped.cost > 0 and not has_content:
         sentences.append(
-            "So its zero-shot output must be overwritten, but on these prompts the other tasks' "
-            "mean serves about as well as this task's embedding."
+            "So injecting this head helps. But while the other heads are injected, its vector need "
+            "not come from this task."
         )
     if _counts(weakened.cost, weakened.error) and weakened.cost > max(0, 2 * given_mean.cost):
         sentences.append(
-            f"Other heads make up for it: if their gates are halved, giving {card.name} the other "
-            f"tasks' mean {_moves('the probability', weakened)}."
+            "Other injected heads carry the task too. When their gates are halved, giving this "
+            f"head its mean on other tasks {_moves('the probability', weakened)}."
         )
     sentences.append(
-        f"In {shots}-shot prompts without any injection, giving it the other tasks' mean "
+        f"In {shots}-shot prompts without any injection, giving the head its mean on other tasks "
         f"{_moves('the probability', few_shot)}."
     )
     return sentences

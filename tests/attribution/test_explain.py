@@ -29,7 +29,7 @@ def test_the_planted_head_is_the_whole_explanation(story):
         [planted.READER, "END", "diff1", 1]
     ]
     assert story.sentences == [
-        "At END, L1H3 reads diff1, and raises the answer directly at the logits."
+        "At END, head L1H3 reads diff1, and writes to the logits in favour of the answer."
     ]
     assert story.links[["source", "reader", "into"]].to_numpy().tolist() == [
         [1, "logits", "logits"]

@@ -106,8 +106,8 @@ def test_a_card_says_what_a_planted_head_does_and_that_an_idle_one_does_nothing(
     found = si.attribute(model, pairs, check=False)
     summary = si.pair_card(model, pairs, found, planted.READER).summary
     assert "ranks 1 of 16" in summary and "matters most at the last token" in summary
-    assert "comes from reading diff1" in summary and "what it reads there differs" in summary
-    assert "say “7” more" in summary and "makes logit_diff worse" in summary
+    assert "pairs, reading diff1" in summary and "mainly the value vector" in summary
+    assert "makes “7” more likely" in summary and "makes logit_diff worse" in summary
     assert "no effect alone" in si.pair_card(model, pairs, found, planted.NOISY).summary
 
 
@@ -163,9 +163,9 @@ def test_a_cards_cost_is_the_heads_exact_effect_under_any_options(model, task, o
     ("total", "direct", "verdict"),
     [
         (0.9, -0.1, "It acts through later heads"),
-        (0.3, 2.0, "make up for it"),
-        (-0.3, 0.8, "make up for it"),
-        (0.0, 0.8, "no effect alone.*make up for it"),
+        (0.3, 2.0, "make up for its loss"),
+        (-0.3, 0.8, "make up for its loss"),
+        (0.0, 0.8, "no effect alone.*make up for its loss"),
         (0.9, 0.8, r"worse by [^a-z]*$"),
     ],
 )

@@ -222,7 +222,7 @@ def test_similarity_and_how_well_it_predicts_transfer(known):
 
 def test_the_card_of_a_carrier(known):
     card = si.studies.head_card(*known, "seven", "l1h5", search=planted.SEARCH)
-    assert card.writes["token"][0] == "7" and "it makes the model say “7” more" in card.summary
+    assert card.writes["token"][0] == "7" and "makes “7” more likely" in card.summary
     assert card.alphas["task"].tolist() == ["seven", "three"] and card.alphas["alpha"].min() > 0.9
     assert card.removal["cost"][[0, 1, 3]].min() > 50 and card.removal["error"].notna().all()
     assert card.summary.startswith("L1H5 is needed in seven")
