@@ -128,10 +128,9 @@ class Explanation:
         return f"At {_part(group.at)}, {'head' if s else 'heads'} {in_words(names)} {joined}."
 
     def _fed_by(self, links: pd.DataFrame, source: int) -> str:
-        """Say what one group's links go into. A single reader is described, and not just named."""
-        by_reader = links.groupby("reader", sort=False)["into"]
+        """Say which groups' queries, keys and values one group's links go into."""
         readers_of: dict[str, list[Any]] = {}
-        for reader, kinds in by_reader:
+        for reader, kinds in links.groupby("reader", sort=False)["into"]:
             inputs = in_words([name for kind, name in _INTO.items() if kind in set(kinds)])
             readers_of.setdefault(inputs, []).append(reader)
         fed = []
@@ -139,10 +138,6 @@ class Explanation:
             whose = f"group{'s' * (len(readers) > 1)} {in_words(list(map(str, sorted(readers))))}"
             if readers == [source]:
                 whose = "later heads in this group"
-            elif by_reader.ngroups == 1:
-                group = self.groups.set_index("group").loc[readers[0]]
-                who = "heads that read" if " " in group["heads"] else "head that reads"
-                whose = f"the {who} {_part(group['reads'], group['at'])} ({whose})"
             fed.append(f"the {inputs} of {whose}")
         return in_words(fed)
 

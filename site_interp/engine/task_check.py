@@ -72,8 +72,8 @@ class Check:
             pieces = pieces if len(pieces) <= 80 else [*pieces[:40], "…", *pieces[-40:]]
             lines.append(f"{title} ({len(tokens)}): {' '.join(pieces)}")
         scores = (
-            f"Echoing the input scores {self.echo:.1%}, and always giving the majority answer "
-            f"scores {self.majority:.1%}."
+            f"Repeating the input would score {self.echo:.1%}. Always giving the most common "
+            f"answer would score {self.majority:.1%}."
         )
         found = [f"{level}: {message}" for level, _, message in self.findings]
         return "\n".join([*lines, "", scores, *(found or ["No problems found."])])
