@@ -58,7 +58,8 @@ def test_a_guide_names_only_what_exists(page):
             assert any(any(ROOT.glob(f"{folder}/{code}")) for folder in folders), code
 
 
-def test_the_api_reference_is_current():
+def test_the_api_reference_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
     made = runpy.run_path(str(ROOT / "docs/make_api.py"))
     assert made["PAGE"].read_text() == made["page"](), "Run: python docs/make_api.py"
 

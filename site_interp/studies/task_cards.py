@@ -217,9 +217,7 @@ def _about_reading(card: HeadCard, alpha: float) -> list[str]:
             f"In {setting.lower()} prompts, its attention from the last token goes {attends}."
         )
     fit = "The injection" if card.fit == "dense" else f"The {card.fit} fit"
-    sentences.append(
-        f"{fit} replaces {alpha:.0%} of the head's output by the task's embedding."
-    )
+    sentences.append(f"{fit} replaces {alpha:.0%} of the head's output by the task's embedding.")
     return sentences
 
 

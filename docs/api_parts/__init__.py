@@ -1,0 +1,1 @@
+"""The parts from which `make_api.py` puts the reference together."""
