@@ -72,8 +72,8 @@ class Check:
             pieces = pieces if len(pieces) <= 80 else [*pieces[:40], "…", *pieces[-40:]]
             lines.append(f"{title} ({len(tokens)}): {' '.join(pieces)}")
         scores = (
-            f"Repeating the input would score {self.echo:.1%}. Always giving the most common "
-            f"answer would score {self.majority:.1%}."
+            f"On the test split, repeating the input would score {self.echo:.1%}.\n"
+            f"Always giving the most common training answer would score {self.majority:.1%}."
         )
         found = [f"{level}: {message}" for level, _, message in self.findings]
         return "\n".join([*lines, "", scores, *(found or ["No problems found."])])
