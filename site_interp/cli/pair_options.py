@@ -120,7 +120,7 @@ class PairOptions(EditOptions):
         """Do a command's work, which writes the files of these names into the folder."""
         loaded = self._open(folder, command, names)
         if self.line_up is not None:
-            self._print_line_up(loaded)
+            self._print_line_up(loaded, self.line_up - 1)
             return 0
         from site_interp.engine.jobs import running
         from site_interp.models.linear_layers import packed_weights
@@ -133,10 +133,16 @@ class PairOptions(EditOptions):
         """Read the pairs, check that the named files can be written, and load the model."""
         require_count("seed", self.seed, 0)
         require_count("limit", self.limit, optional=True)
+        require_count("--line-up", self.line_up, optional=True)
         draw = None if self.task else BUILT_IN_PAIRS.get(self.pairs)
         if (draw or self.task) and self.positions:
             raise OptionError(
                 "--positions is for a file of pairs. Leave it out for built-in pairs or --task."
+            )
+        if (draw or self.task) and (self.space or self.no_space):
+            raise OptionError(
+                "--space and --no-space are for a file of pairs. Leave them out for built-in pairs "
+                "or --task. To change the space before a task's answers, give --template."
             )
         pairs = draw(seed=self.seed) if draw else self._read()
         has_ids = isinstance(pairs, si.Pairs) and pairs.has_token_ids
@@ -159,12 +165,8 @@ class PairOptions(EditOptions):
             _print_decoded(model, pairs)
         return Loaded(model, name, pairs, draw, published, options, outputs)
 
-    def _print_line_up(self, loaded: Loaded) -> None:
-        require_count("--line-up", self.line_up)
-        number = (self.line_up or 1) - 1
-        rows = si.line_up(
-            loaded.model, loaded.pairs, pair=number, limit=self.limit, **loaded.options
-        )
+    def _print_line_up(self, loaded: Loaded, pair: int) -> None:
+        rows = si.line_up(loaded.model, loaded.pairs, pair=pair, limit=self.limit, **loaded.options)
         quoted = {name: rows[name].map(repr) for name in ("token", "corrupt_token")}
         print(rows.assign(**quoted).to_string(index=False))
 
