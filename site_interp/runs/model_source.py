@@ -23,6 +23,7 @@ from site_interp.progress import say
 from site_interp.runs import migrations
 from site_interp.runs.fingerprints import Fingerprint, file_stamp, memory_stamp
 from site_interp.runs.folder import Folder
+from site_interp.settings import name_at
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -37,7 +38,7 @@ class ModelSource:
         named = isinstance(model, str | os.PathLike)
         self.name: str = os.fspath(model) if named else model.cfg.model_name
         self.revision: str | None = loading["revision"]
-        self._noted_name = f"{self.name}@{self.revision}" if self.revision else self.name
+        self._noted_name = name_at(self.name, self.revision)
         self._dtype_key = digest(self._noted_name, loading["quantization"])[:32]
         asked = loading["dtype"]
         self.dtype = self._folders_dtype() if asked == "auto" else dtype_name(asked)
@@ -195,6 +196,7 @@ class ModelSource:
     def _identify(self, fingerprint: Fingerprint, stamp: str | None) -> None:
         key = self._key_of(fingerprint, stamp)
         note = {"name": self.name, "stamp": stamp, "key": key, "content": fingerprint.content}
+        note["revision"] = self.revision  # for `open_run`
         with suppress(StorageError):  # a read-only folder can still be read
             self._folder.write("models", self._note_key, note)
         self._settle(key)
@@ -208,9 +210,8 @@ class ModelSource:
         self._key = key
 
     def _key_of(self, fingerprint: Fingerprint, stamp: str | None) -> str:
-        content, _ = fingerprint
         note = (self._folder.read("models", self._note_key) or {}) if stamp else {}
-        if note.get("content") == content:
+        if note.get("content") == fingerprint.content:
             return note["key"]
         return migrations.model_key(self._folder, self.name, fingerprint, stamp, note)
 

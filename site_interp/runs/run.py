@@ -31,7 +31,7 @@ from site_interp.runs.model_source import ModelSource, note_key
 from site_interp.runs.probes import READS_NO_ANSWER
 from site_interp.runs.scores import stored_measures, stored_scores, trial_work
 from site_interp.runs.store import Probe, Store, Trial, Work
-from site_interp.settings import SHARED_STEPS, Recipe, RecipeLike, to_recipe
+from site_interp.settings import SHARED_STEPS, Recipe, RecipeLike, name_at, to_recipe
 
 if TYPE_CHECKING:
     from transformer_lens.model_bridge import TransformerBridge
@@ -292,7 +292,8 @@ def open_run(
     If the folder holds several models, recipes, templates or seeds, the run takes the combination
     with which the most tasks were fitted. Give `model` to consider only that model's fits. A folder
     holds no examples, so pass any task that does not load by name in `tasks`. Other options are
-    passed to `Run`.
+    passed to `Run`. The model is opened at the revision that the folder was made with. If the
+    folder holds several revisions of the model, you must give `revision`.
     """
     if not (to_path(folder) / "run.json").is_file():
         raise StorageError(
@@ -309,8 +310,9 @@ def open_run(
         )
     dense = [setting for setting in settings if not setting.recipe.head_budget]
     best = max(dense or settings, key=lambda setting: len(fitted[setting]))
-    found = _precision_of(opened, best.model)
-    found.update(recipe=best.recipe, template=best.template, seed=best.seed)
+    revision = options["revision"] if "revision" in options else _revision_of(opened, best.model)
+    found = _precision_of(opened, name_at(best.model, revision)) or {"dtype": "float32"}
+    found.update(revision=revision, recipe=best.recipe, template=best.template, seed=best.seed)
     return Run(folder, best.model, **found | options), _loaded_tasks(fitted[best], list(tasks))
 
 
@@ -344,13 +346,31 @@ def _tasks_by_setting(folder: Folder) -> dict[_Setting, dict[str, set[str]]]:
     return fitted
 
 
+def _revision_of(folder: Folder, model: str) -> str | None:
+    """Return the revision at which the folder's model was loaded, or None for the default one."""
+    notes = [folder.read("models", path.stem) for path in folder.root.glob("models/*.json")]
+    revisions = {note.get("revision") for note in notes if note and note.get("name") == model}
+    if len(revisions) > 1:
+        raise StorageError(
+            f"The run folder {folder.root} holds several revisions of {model}: "
+            f"{', '.join(sorted(map(repr, revisions)))}. Give one as revision=."
+        )
+    # Earlier releases put the revision only into a note's key, from which it cannot be read back.
+    if revisions == {None} and not _precision_of(folder, model):
+        raise StorageError(
+            f"The run folder {folder.root} was made with a revision of {model}, but does not say "
+            "which one. Give it as revision=."
+        )
+    return next(iter(revisions), None)
+
+
 def _precision_of(folder: Folder, model: str) -> dict[str, Any]:
-    """Return the first dtype and quantization for which the folder has a note of the model."""
+    """Return the first dtype and quantization, if any, with which the folder noted the model."""
     for quantization in (None, "nf4"):
         for dtype in ("float32", "bfloat16", "float16"):
             if folder.read("models", note_key(model, dtype, quantization)):
                 return {"dtype": dtype, "quantization": quantization}
-    return {"dtype": "float32", "quantization": None}
+    return {}
 
 
 def _loaded_tasks(stored: dict[str, set[str]], sources: list[PathLike | Task]) -> list[Task]:

@@ -45,6 +45,11 @@ _RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
+def name_at(model: str, revision: str | None) -> str:
+    """Return a name for one revision of a model. Stored digests hold it, so it must not change."""
+    return f"{model}@{revision}" if revision else model
+
+
 def settle_counts(options: Any, *names: str, minimum: int = 1, optional: bool = False) -> None:
     """Check that these fields of a frozen dataclass are counts, and store each as a plain int.
 

@@ -15,7 +15,7 @@ import site_interp as si
 from site_interp.runs import model_source
 from site_interp.runs import scores as scoring
 from site_interp.studies import Failed, Fit, Trial
-from tests import tiny
+from tests import hub, tiny
 
 RECIPE = si.Recipe(**tiny.QUICK)
 SETTINGS = {"recipe": RECIPE, "limit": 4, "shared_steps": 4, "progress": False}
@@ -220,3 +220,35 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, task, monkeypatch):
     run = si.Run("run", "tiny-model", **SETTINGS)
     assert si.studies.task_agnostic(run, [task])["n"].tolist() == [4] * 8
     tiny.close(run.embeddings([Fit(task)])[0], run.injections([task])[task.name].embedding, 0)
+
+
+def test_a_folder_opens_at_the_revision_that_it_was_made_with(tmp_path, task, monkeypatch):
+    def assert_nothing_is_fitted_again(**options):
+        run, tasks = si.studies.open_run(folder, **options)
+        assert (run.store.source.revision, run.store.source.dtype) == ("step1", "bfloat16")
+        assert tasks == [task] and run.pending([Fit(task)]) is None
+
+    files = {}
+    for seed, revision in enumerate(("main", "step1")):
+        for file in tiny.save_model(tmp_path / revision, seed=seed).iterdir():
+            files[f"owner/model/{revision}/{file.name}"] = file.read_bytes()
+    folder = tmp_path / "run"
+    with hub.serving(files, monkeypatch, tmp_path / "cache"):
+        first = si.Run(folder, "owner/model", revision="step1", dtype="bfloat16", **SETTINGS)
+        first.injections([task])
+        assert_nothing_is_fitted_again()
+
+        (path,) = folder.glob("models/*.json")
+        note = first.store.folder.read("models", path.stem)
+        of_earlier_release = {name: value for name, value in note.items() if name != "revision"}
+        first.store.folder.write("models", path.stem, of_earlier_release)
+        with pytest.raises(si.StorageError, match="does not say which one"):
+            si.studies.open_run(folder)
+        assert_nothing_is_fitted_again(revision="step1")
+
+        first.store.folder.write("models", path.stem, note)
+        si.Run(folder, "owner/model", **SETTINGS).injections([task])
+        with pytest.raises(si.StorageError, match=r"several revisions.*'step1', None"):
+            si.studies.open_run(folder)
+        assert_nothing_is_fitted_again(revision="step1")
+        assert si.studies.open_run(folder, revision=None)[0].pending([Fit(task)]) is None
