@@ -26,7 +26,7 @@ from site_interp.data.reading.records import JsonNumber
 from site_interp.data.task import Example
 from site_interp.errors import OptionError, StorageError, require_count
 from site_interp.files import require_writable_file, same_file, spreadsheet_safe, to_path
-from site_interp.settings import ReadOptions
+from site_interp.settings import ReadOptions, name_at
 from site_interp.user_code import defined_in
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "text"}
@@ -271,7 +271,8 @@ class Generate(_Answering):
         """The source of the answers. Each pipe is a new source, since its origin is unknown."""
         path = Path("/dev/stdin") if str(self.input or "-") == "-" else to_path(self.input or "")
         given = self.inputs or (path if path.is_file() else uuid.uuid4().hex)
-        return source_of("generate", given, self.model_for(self.load_edit()))
+        model = self.model_for(self.load_edit())
+        return source_of("generate", given, name_at(model, self.revision))
 
     @contextmanager
     def _opened(self, form: str) -> Iterator[TextIO]:

@@ -19,7 +19,7 @@ from site_interp.data.catalogue import is_in_catalogue
 from site_interp.data.scoring import labels_of
 from site_interp.errors import ContextError, OptionError
 from site_interp.files import digest, require_writable, require_writable_file, to_path
-from site_interp.settings import Recipe
+from site_interp.settings import Recipe, name_at
 
 if TYPE_CHECKING:
     from site_interp.methods.method import FilledFit
@@ -131,7 +131,8 @@ class Fit(FitOptions):
                 source = "./" + os.path.relpath(given.resolve(), path.parent.resolve())
         reading = self.reading
         chosen = [reading.sheet, reading.input_column, reading.output_column]
-        return Outputs(path.parent, "fit", digest(source, chosen, self.model)[:16], self.overwrite)
+        model = name_at(self.model, self.revision)
+        return Outputs(path.parent, "fit", digest(source, chosen, model)[:16], self.overwrite)
 
     def _paths(self, names: list[str], method: str) -> list[Path]:
         """Return the path of each edit's file, after checking that the path can be written."""

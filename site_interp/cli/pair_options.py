@@ -17,7 +17,7 @@ from site_interp.data.pairs import each_of
 from site_interp.data.prompts import to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_room, require_writable_file, same_file, to_path
-from site_interp.settings import CORRUPTIONS, ReadOptions
+from site_interp.settings import CORRUPTIONS, ReadOptions, name_at
 from site_interp.user_code import defined_in
 
 _DECODED_PAIRS = 3
@@ -156,7 +156,8 @@ class PairOptions(EditOptions):
         published = CIRCUITS.get(self.pairs) if draw and name == CIRCUITS_MODEL else None
         options = self._options(edit, published)
         is_named = draw or (self.task and self.pairs in entries())
-        source = source_of(command, self.pairs if is_named else to_path(self.pairs), name)
+        given = self.pairs if is_named else to_path(self.pairs)
+        source = source_of(command, given, name_at(name, self.revision))
         outputs = Outputs(to_path(folder), command, source, self.overwrite)
         if self.line_up is None:
             self._require_free(outputs, names)

@@ -65,7 +65,8 @@ def test_another_source_is_refused_before_the_work_and_the_same_one_is_not(name,
         Path(source).write_text(text)
     assert command("a.csv") == 0
     first = written()
-    for other in (["b.csv"], ["other/a.csv"], ["a.csv", "--model=another"]):
+    other_models = (["a.csv", "--model=another"], ["a.csv", "--revision=step1"])
+    for other in (["b.csv"], ["other/a.csv"], *other_models):
         assert command(*other) == 1
         assert re.search("--out.*--overwrite", capsys.readouterr().err)
     assert written() == first and len(loads) == 1
