@@ -17,10 +17,9 @@ from typing import Any, Literal, TextIO, cast
 from tyro.conf import Positional
 
 import site_interp as si
-from site_interp.cli.options import EditOptions, Holding, TaskOptions, holds_to_labels, unescaped
+from site_interp.cli.options import EditOptions, Holding, TaskOptions, holds_to_labels, template_for
 from site_interp.cli.outputs import Outputs, source_of
 from site_interp.data.loading import load_shots, shots_from
-from site_interp.data.prompts import to_template
 from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
 from site_interp.data.reading.records import JsonNumber
 from site_interp.data.task import Example
@@ -55,19 +54,10 @@ class _Answering(EditOptions):
         if self.injection is None and self.gates != "soft":
             raise OptionError("--gates needs --injection.")
         edit = self._gated(self.load_edit())
+        template = template_for(edit, self.template, self.instruction, chat=self.chat, bos=self.bos)
         options = self.engine()
-        options.update(template=self._template(edit), allow_other_model=self.allow_other_model)
+        options.update(template=template, allow_other_model=self.allow_other_model)
         return self.load(self.model_for(edit)), edit, options
-
-    def _template(self, edit: "si.Edit | None") -> "si.Template":
-        flags: dict[str, Any] = {
-            "pair": self.template and to_template(unescaped(self.template)).pair,
-            "instruction": self.instruction and unescaped(self.instruction),
-            "chat": self.chat,
-            "bos": self.bos,
-        }
-        given = {name: value for name, value in flags.items() if value is not None}
-        return dataclasses.replace(edit.template if edit else si.Template(), **given)
 
     def _gated(self, edit: "si.Edit | None") -> "si.Edit | None":
         if self.gates == "soft":

@@ -164,9 +164,7 @@ class PromptOptions(TaskOptions):
         return {name: getattr(self.recipe, name) for name in self.recipe_flags}
 
     def full_template(self) -> Template:
-        pair = to_template(unescaped(self.template)).pair
-        instruction = unescaped(self.instruction)
-        return Template(pair, bos=self.bos, instruction=instruction, chat=self.chat)
+        return template_for(None, self.template, self.instruction, bos=self.bos, chat=self.chat)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -370,7 +368,19 @@ def holds_to_labels(choice: Holding, edit: "si.Edit | None") -> bool:
     return choice == "on"
 
 
-def unescaped(text: str) -> str:
+def template_for(
+    edit: "si.Edit | None", pair: str | None, instruction: str | None, **flags: Any
+) -> Template:
+    """Return the edit's template, or else the default one, changed by each flag that was given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if pair is not None:
+        given["pair"] = to_template(_unescaped(pair)).pair
+    if instruction is not None:
+        given["instruction"] = _unescaped(instruction)
+    return dataclasses.replace(edit.template if edit else Template(), **given)
+
+
+def _unescaped(text: str) -> str:
     """Replace `\\n` and `\\t`, as typed on a command line, by a line break and a tab."""
     return text.replace("\\n", "\n").replace("\\t", "\t")
 

@@ -2,19 +2,18 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
 import site_interp as si
-from site_interp.cli.options import DEFAULT_MODEL, EditOptions, unescaped
+from site_interp.cli.options import DEFAULT_MODEL, EditOptions, template_for
 from site_interp.cli.outputs import Outputs, source_of
 from site_interp.data.built_in_pairs import BUILT_IN_PAIRS, CIRCUITS, CIRCUITS_MODEL, KnownCircuit
 from site_interp.data.catalogue import entries
 from site_interp.data.pairs import each_of
-from site_interp.data.prompts import to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_room, require_writable_file, same_file, to_path
 from site_interp.settings import CORRUPTIONS, ReadOptions, name_at
@@ -201,11 +200,8 @@ class PairOptions(EditOptions):
         options.update(edit=edit, allow_other_model=self.allow_other_model, n_shots=self.n_shots)
         is_task = self.corrupt not in (None, *CORRUPTIONS)
         options["corrupt"] = si.load_task(str(self.corrupt)) if is_task else self.corrupt
-        if self.template or self.instruction:
-            template = edit.template if edit else si.Template()
-            pair = to_template(unescaped(self.template)).pair if self.template else template.pair
-            instruction = unescaped(self.instruction or template.instruction)
-            options["template"] = replace(template, pair=pair, instruction=instruction)
+        if self.template is not None or self.instruction is not None:
+            options["template"] = template_for(edit, self.template, self.instruction)
         return options
 
     def _require_free(self, outputs: Outputs, names: Sequence[str]) -> None:
