@@ -45,8 +45,7 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 
 def code_digest(value: object) -> str:
-    walk = _Walk(value)
-    return digest(walk.describe(value))
+    return digest(_Walk(value).describe(value))
 
 
 @functools.cache
@@ -213,9 +212,8 @@ class _Walk:
             value = scope[step.argval]
             member = following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
             if inspect.ismodule(value) and self._is_users(value) and member in vars(value):
-                read[f"{step.argval}.{member}"] = vars(value)[
-                    member
-                ]  # the rest of the module is skipped
+                # The rest of the module is skipped.
+                read[f"{step.argval}.{member}"] = vars(value)[member]
             elif not (type(value) is list and member == "append"):  # a log cannot change a result
                 read[step.argval] = value
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))

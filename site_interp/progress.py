@@ -8,7 +8,7 @@ import io
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,13 +34,17 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def showing_progress(show: bool) -> Iterator[None]:
-    """Show bars inside the block only if this block and all enclosing blocks allow them."""
-    before = _SHOWN.set(bool(show) and _SHOWN.get())
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    before = variable.set(value)
     try:
         yield
     finally:
-        _SHOWN.reset(before)
+        variable.reset(before)
+
+
+def showing_progress(show: bool) -> AbstractContextManager[None]:
+    """Show bars inside the block only if this block and all enclosing blocks allow them."""
+    return _setting(_SHOWN, bool(show) and _SHOWN.get())
 
 
 def progress_bar(label: str, total: int | None, unit: str = "it", *, show: bool = True) -> Any:
@@ -56,14 +60,9 @@ def progress_bar(label: str, total: int | None, unit: str = "it", *, show: bool 
     return _Lines(label, total)
 
 
-@contextmanager
-def progress_to(listener: Callable[[str], None]) -> Iterator[None]:
+def progress_to(listener: Callable[[str], None]) -> AbstractContextManager[None]:
     """Give each bar's state to a function as a line of text, in place of drawing the bar."""
-    before = _LISTENER.set(listener)
-    try:
-        yield
-    finally:
-        _LISTENER.reset(before)
+    return _setting(_LISTENER, listener)
 
 
 @contextmanager

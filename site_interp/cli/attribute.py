@@ -103,9 +103,8 @@ class Attribute(PairOptions):
                 scoring.update(method=found.method, check=False)
                 found = si.attribute(loaded.model, half, candidates=0, **scoring)
                 about = f"Heads are ranked on {len(half)} pairs and tested on {len(others)} others."
-            return si.faithfulness(
-                loaded.model, others, found, draws=_RANDOM_DRAWS, **options
-            ), about
+            curve = si.faithfulness(loaded.model, others, found, draws=_RANDOM_DRAWS, **options)
+            return curve, about
         except TaskError as error:
             warnings.warn(f"There is no faithfulness curve. {error}", stacklevel=1)
             return None, f"There is no curve. {error}"

@@ -17,6 +17,7 @@ from site_interp.cli.options import FitOptions, Holding, holds_to_labels, method
 from site_interp.cli.outputs import Outputs
 from site_interp.data.catalogue import is_in_catalogue
 from site_interp.data.scoring import labels_of
+from site_interp.display import shortened
 from site_interp.errors import ContextError, OptionError
 from site_interp.files import digest, require_writable, require_writable_file, to_path
 from site_interp.settings import Recipe, name_at
@@ -221,7 +222,7 @@ def _merit(scores: "si.Evaluation") -> tuple[float, float]:
 
 
 def _short(text: str) -> str:
-    return repr(f"{text[:50]}…" if len(text) > 50 else text)
+    return repr(shortened(text, 50))
 
 
 def _warn(task: "si.Task", message: str) -> None:

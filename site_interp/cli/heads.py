@@ -71,9 +71,8 @@ class Heads(RunOptions):
         if not tasks:
             return
         tests = studies.role_tests(run, tasks, self.search).query("level == 'task'")
-        needs = studies.head_content(
-            run, tasks, heads=studies.needed_heads(run, tasks, self.search)
-        )
+        needed = studies.needed_heads(run, tasks, self.search)
+        needs = studies.head_content(run, tasks, heads=needed)
         attention = studies.spared_attention(run, tasks, self.search)
         agreement = None
         if self.seeds > 1:
@@ -140,11 +139,8 @@ class Heads(RunOptions):
 def _print_groups(heads: "pd.DataFrame", column: str, headings: dict[str, str]) -> None:
     for value, heading in headings.items():
         if names := " ".join(heads["name"][heads[column] == value]):
-            print(
-                textwrap.fill(
-                    f"{heading}: {names}", 100, initial_indent=" " * 4, subsequent_indent=" " * 6
-                )
-            )
+            line = f"{heading}: {names}"
+            print(textwrap.fill(line, 100, initial_indent=" " * 4, subsequent_indent=" " * 6))
 
 
 def _print_tests(tests: "pd.DataFrame") -> None:

@@ -199,8 +199,8 @@ class RunOptions(FitOptions):
     def run_options(self) -> dict[str, Any]:
         """Return the options of `Run` that do not vary in a sweep."""
         options = self.loading() | self.engine()
-        options.update(limit=self.limit, recipe=self.recipe)
-        return options | {"check_first": True}
+        options.update(limit=self.limit, recipe=self.recipe, check_first=True)
+        return options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -245,8 +245,5 @@ def _print_decoded(model: Any, pairs: "si.Pairs") -> None:
 
 
 def print_wrapped(text: str) -> None:
-    print(
-        "\n".join(
-            textwrap.fill(line, 100) if len(line) > 100 else line for line in text.splitlines()
-        )
-    )
+    lines = [textwrap.fill(line, 100) if len(line) > 100 else line for line in text.splitlines()]
+    print("\n".join(lines))

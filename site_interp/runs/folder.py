@@ -95,10 +95,6 @@ class Folder:
         about = {"format": "site-interp run", "format_version": FORMAT_VERSION}
         write_atomically(self.root / "run.json", json.dumps(about | {"inherited": inherited}))
 
-    def failure(self, key: str) -> str | None:
-        """Return why the result with this key could not be computed, or None if it did not fail."""
-        return (self.read("failures", key) or {}).get("message")
-
     def missing(self, kind: str, keys: list[str]) -> list[str]:
         """Return the keys that have neither a result nor a recorded failure."""
         absent = [key for key in keys if not self.path(kind, key).exists()]

@@ -222,11 +222,12 @@ class Store:
         return digest(_REVISION, self.source.key, *parts)[:32]
 
     def failed(self, key: str, task: Task) -> Failed | None:
-        message = self.folder.failure(key)
-        if message is None:
+        """Return why the result with this key could not be computed, or None if it did not fail."""
+        failure = self.folder.read("failures", key)
+        if failure is None:
             return None
-        self.failures.setdefault(task.name, message)
-        return Failed(message)
+        self.failures.setdefault(task.name, failure["message"])
+        return Failed(failure["message"])
 
     def record_failure(self, key: str, error: SiteError) -> None:
         """Store a task's failure as its result, because the same key would fail again."""

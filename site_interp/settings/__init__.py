@@ -233,15 +233,13 @@ class HeadSearch:
             raise OptionError(f"keep must be above 0 and at most 1, not {self.keep!r}.")
         require_positive("pressure", self.pressure)
         require_positive("role_lr", self.role_lr)
-        settle_counts(self, "role_steps", "role_batch_size")
-        require_count("seed_prompts", self.seed_prompts)
+        settle_counts(self, "role_steps", "role_batch_size", "seed_prompts")
         require_count("max_heads", self.max_heads, optional=True)
         path = list(self.sparsities) if isinstance(self.sparsities, Iterable) else []
         if not path or not all(isinstance(v, Real) and 0 < float(v) < math.inf for v in path):
             raise OptionError(f"sparsities must list positive numbers, not {self.sparsities!r}.")
         vars(self)["sparsities"] = tuple(sorted(set(map(float, path))))
-        require_count("sparse_steps", self.sparse_steps)
-        require_count("sparse_batch_size", self.sparse_batch_size)
+        settle_counts(self, "sparse_steps", "sparse_batch_size")
         require_positive("sparse_lr", self.sparse_lr)
 
     def longest(self, total: int) -> int:
