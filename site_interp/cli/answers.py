@@ -17,16 +17,15 @@ from typing import Any, Literal, TextIO, cast
 from tyro.conf import Positional
 
 import site_interp as si
-from site_interp.cli.options import EditOptions, Holding, TaskOptions, holds_to_labels, unescaped
+from site_interp.cli.options import EditOptions, Holding, TaskOptions, holds_to_labels, template_for
 from site_interp.cli.outputs import Outputs, source_of
 from site_interp.data.loading import load_shots, shots_from
-from site_interp.data.prompts import to_template
 from site_interp.data.reading.inputs import Input, read_inputs, stream_inputs
 from site_interp.data.reading.records import JsonNumber
 from site_interp.data.task import Example
 from site_interp.errors import OptionError, StorageError, require_count
 from site_interp.files import require_writable_file, same_file, spreadsheet_safe, to_path
-from site_interp.settings import ReadOptions
+from site_interp.settings import ReadOptions, name_at
 from site_interp.user_code import defined_in
 
 _FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "text"}
@@ -55,19 +54,10 @@ class _Answering(EditOptions):
         if self.injection is None and self.gates != "soft":
             raise OptionError("--gates needs --injection.")
         edit = self._gated(self.load_edit())
+        template = template_for(edit, self.template, self.instruction, chat=self.chat, bos=self.bos)
         options = self.engine()
-        options.update(template=self._template(edit), allow_other_model=self.allow_other_model)
+        options.update(template=template, allow_other_model=self.allow_other_model)
         return self.load(self.model_for(edit)), edit, options
-
-    def _template(self, edit: "si.Edit | None") -> "si.Template":
-        flags: dict[str, Any] = {
-            "pair": self.template and to_template(unescaped(self.template)).pair,
-            "instruction": self.instruction and unescaped(self.instruction),
-            "chat": self.chat,
-            "bos": self.bos,
-        }
-        given = {name: value for name, value in flags.items() if value is not None}
-        return dataclasses.replace(edit.template if edit else si.Template(), **given)
 
     def _gated(self, edit: "si.Edit | None") -> "si.Edit | None":
         if self.gates == "soft":
@@ -271,7 +261,8 @@ class Generate(_Answering):
         """The source of the answers. Each pipe is a new source, since its origin is unknown."""
         path = Path("/dev/stdin") if str(self.input or "-") == "-" else to_path(self.input or "")
         given = self.inputs or (path if path.is_file() else uuid.uuid4().hex)
-        return source_of("generate", given, self.model_for(self.load_edit()))
+        model = self.model_for(self.load_edit())
+        return source_of("generate", given, name_at(model, self.revision))
 
     @contextmanager
     def _opened(self, form: str) -> Iterator[TextIO]:

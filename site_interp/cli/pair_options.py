@@ -2,22 +2,21 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
 import site_interp as si
-from site_interp.cli.options import DEFAULT_MODEL, EditOptions, unescaped
+from site_interp.cli.options import DEFAULT_MODEL, EditOptions, template_for
 from site_interp.cli.outputs import Outputs, source_of
 from site_interp.data.built_in_pairs import BUILT_IN_PAIRS, CIRCUITS, CIRCUITS_MODEL, KnownCircuit
 from site_interp.data.catalogue import entries
 from site_interp.data.pairs import each_of
-from site_interp.data.prompts import to_template
 from site_interp.errors import OptionError, require_count
 from site_interp.files import require_room, require_writable_file, same_file, to_path
-from site_interp.settings import CORRUPTIONS, ReadOptions
+from site_interp.settings import CORRUPTIONS, ReadOptions, name_at
 from site_interp.user_code import defined_in
 
 _DECODED_PAIRS = 3
@@ -120,7 +119,7 @@ class PairOptions(EditOptions):
         """Do a command's work, which writes the files of these names into the folder."""
         loaded = self._open(folder, command, names)
         if self.line_up is not None:
-            self._print_line_up(loaded)
+            self._print_line_up(loaded, self.line_up - 1)
             return 0
         from site_interp.engine.jobs import running
         from site_interp.models.linear_layers import packed_weights
@@ -133,10 +132,16 @@ class PairOptions(EditOptions):
         """Read the pairs, check that the named files can be written, and load the model."""
         require_count("seed", self.seed, 0)
         require_count("limit", self.limit, optional=True)
+        require_count("--line-up", self.line_up, optional=True)
         draw = None if self.task else BUILT_IN_PAIRS.get(self.pairs)
         if (draw or self.task) and self.positions:
             raise OptionError(
                 "--positions is for a file of pairs. Leave it out for built-in pairs or --task."
+            )
+        if (draw or self.task) and (self.space or self.no_space):
+            raise OptionError(
+                "--space and --no-space are for a file of pairs. Leave them out for built-in pairs "
+                "or --task. To change the space before a task's answers, give --template."
             )
         pairs = draw(seed=self.seed) if draw else self._read()
         has_ids = isinstance(pairs, si.Pairs) and pairs.has_token_ids
@@ -150,7 +155,8 @@ class PairOptions(EditOptions):
         published = CIRCUITS.get(self.pairs) if draw and name == CIRCUITS_MODEL else None
         options = self._options(edit, published)
         is_named = draw or (self.task and self.pairs in entries())
-        source = source_of(command, self.pairs if is_named else to_path(self.pairs), name)
+        given = self.pairs if is_named else to_path(self.pairs)
+        source = source_of(command, given, name_at(name, self.revision))
         outputs = Outputs(to_path(folder), command, source, self.overwrite)
         if self.line_up is None:
             self._require_free(outputs, names)
@@ -159,12 +165,8 @@ class PairOptions(EditOptions):
             _print_decoded(model, pairs)
         return Loaded(model, name, pairs, draw, published, options, outputs)
 
-    def _print_line_up(self, loaded: Loaded) -> None:
-        require_count("--line-up", self.line_up)
-        number = (self.line_up or 1) - 1
-        rows = si.line_up(
-            loaded.model, loaded.pairs, pair=number, limit=self.limit, **loaded.options
-        )
+    def _print_line_up(self, loaded: Loaded, pair: int) -> None:
+        rows = si.line_up(loaded.model, loaded.pairs, pair=pair, limit=self.limit, **loaded.options)
         quoted = {name: rows[name].map(repr) for name in ("token", "corrupt_token")}
         print(rows.assign(**quoted).to_string(index=False))
 
@@ -198,11 +200,8 @@ class PairOptions(EditOptions):
         options.update(edit=edit, allow_other_model=self.allow_other_model, n_shots=self.n_shots)
         is_task = self.corrupt not in (None, *CORRUPTIONS)
         options["corrupt"] = si.load_task(str(self.corrupt)) if is_task else self.corrupt
-        if self.template or self.instruction:
-            template = edit.template if edit else si.Template()
-            pair = to_template(unescaped(self.template)).pair if self.template else template.pair
-            instruction = unescaped(self.instruction or template.instruction)
-            options["template"] = replace(template, pair=pair, instruction=instruction)
+        if self.template is not None or self.instruction is not None:
+            options["template"] = template_for(edit, self.template, self.instruction)
         return options
 
     def _require_free(self, outputs: Outputs, names: Sequence[str]) -> None:
@@ -246,8 +245,5 @@ def _print_decoded(model: Any, pairs: "si.Pairs") -> None:
 
 
 def print_wrapped(text: str) -> None:
-    print(
-        "\n".join(
-            textwrap.fill(line, 100) if len(line) > 100 else line for line in text.splitlines()
-        )
-    )
+    lines = [textwrap.fill(line, 100) if len(line) > 100 else line for line in text.splitlines()]
+    print("\n".join(lines))
