@@ -13,7 +13,7 @@ from torch import Tensor
 from site_interp.data.heads import KINDS, main_kinds
 from site_interp.data.parts import TASK_PARTS
 from site_interp.explorer.figures import LiveFigure
-from site_interp.viz.charts import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, styled
+from site_interp.viz.charts import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, styled, tick_step
 from site_interp.viz.tables import for_plotly
 
 Labels = np.ndarray
@@ -63,7 +63,7 @@ class HeadMap(LiveFigure):
             size = max(460, 210 + side * heads), max(270, 60 + side * layers)
         else:
             figure.update_xaxes(**layer_axis, range=[-0.5, layers - 0.5])
-            figure.update_yaxes(**head_axis)
+            figure.update_yaxes(**head_axis, dtick=tick_step(heads))
             size = 860, 270
         return styled(figure, *size, showlegend=False, margin={"l": 60, "r": 20, "t": 15, "b": 45})
 

@@ -152,12 +152,28 @@ def error_bars(rows: pd.DataFrame, metric: str = "accuracy") -> dict[str, Any]:
     }
 
 
-def alpha_maps(alphas: pd.DataFrame, column: str = "alpha", title: str = "α") -> go.Figure:
-    """Return a layer × head heatmap for each task, of a column whose values are from 0 to 1."""
-    height = 150 if alphas["task"].nunique() > 9 else 190
-    panels = Panels(alphas["task"], "Layer", "Head", height=height)
+def tick_step(count: int) -> int | None:
+    """Return the `dtick` of an axis that has this many layers or heads.
+
+    On a short axis, plotly would put ticks between the whole numbers. On a longer one it may
+    choose the step itself, so the result is None.
+    """
+    return 1 if count <= 5 else None
+
+
+def head_panels(heads: pd.DataFrame, height: int = 150) -> Panels:
+    """Return an empty layer × head panel for each task, from a row for each task and head."""
+    panels = Panels(heads["task"], "Layer", "Head", height=height)
     if len(panels.names) == 1:
         panels.enlarge(340)
+    panels.figure.update_xaxes(dtick=tick_step(heads["layer"].nunique()))
+    panels.figure.update_yaxes(dtick=tick_step(heads["head"].nunique()))
+    return panels
+
+
+def alpha_maps(alphas: pd.DataFrame, column: str = "alpha", title: str = "α") -> go.Figure:
+    """Return a layer × head heatmap for each task, of a column whose values are from 0 to 1."""
+    panels = head_panels(alphas, height=150 if alphas["task"].nunique() > 9 else 190)
     hover = "Head: L%{x}H%{y}<br>" + title + ": %{z:.3f}<extra></extra>"
     for task, rows in alphas.groupby("task", sort=False):
         grid = rows.pivot(index="head", columns="layer", values=column).to_numpy()

@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from site_interp.data.heads import ROLE_TESTS, ROLES
-from site_interp.viz.charts import BLUE, GREY, ORANGE, Panels, error_bars, styled
+from site_interp.viz.charts import BLUE, GREY, ORANGE, error_bars, head_panels, styled
 from site_interp.viz.comparisons import count_range
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import Cell, Table, both_estimates, percent, plain_table
@@ -49,9 +49,7 @@ def head_roles(
 
 
 def _role_maps(roles: pd.DataFrame) -> go.Figure:
-    panels = Panels(roles["task"], "Layer", "Head")
-    if len(panels.names) == 1:
-        panels.enlarge(340)
+    panels = head_panels(roles)
     for task, rows in roles.groupby("task", sort=False):
         grid = rows.pivot(index="head", columns="layer", values="role")
         panels.figure.add_heatmap(

@@ -254,6 +254,23 @@ def test_a_heatmaps_numbers_stand_out_and_agree_with_its_hover():
     assert list(numbers.textfont.color[:3]) == ["white", "black", "black"]
 
 
+@pytest.mark.parametrize(
+    ("layers", "heads", "steps"), [(2, 12, (1, None)), (12, 2, (None, 1)), (1, 1, (1, 1))]
+)
+def test_a_short_axis_of_layers_or_heads_has_whole_ticks(layers, heads, steps):
+    rows = [(task, *place) for task in "ab" for place in np.ndindex(layers, heads)]
+    cells = pd.DataFrame(rows, columns=["task", "layer", "head"])
+    pair = cells.assign(first="a", second="b", name="", verdict="shared")
+    pair = pair.assign(seeds=2, in_first=2, in_second=2)
+    for chart in (
+        si.viz.head_roles(cells.assign(role="free")).charts["head_roles"],
+        si.viz.alpha_distribution(cells.assign(alpha=0.5)).charts["alpha"],
+        si.viz.compare_tasks(pair).charts["task_pair_map"],
+    ):
+        axes = zip(chart.figure.select_xaxes(), chart.figure.select_yaxes(), strict=True)
+        assert {(x.dtick, y.dtick) for x, y in axes} == {steps}
+
+
 def test_every_section_explains_itself_and_every_hover_is_labelled(study):
     for section in study[2]:
         assert len(section.text.split()) > 25 and section.name

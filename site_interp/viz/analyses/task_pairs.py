@@ -5,7 +5,16 @@ import pandas as pd
 import plotly.graph_objects as go
 from scipy.cluster import hierarchy
 
-from site_interp.viz.charts import BLUE, GREEN, GREY, ORANGE, styled, task_grid, write_values
+from site_interp.viz.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    styled,
+    task_grid,
+    tick_step,
+    write_values,
+)
 from site_interp.viz.section import Chart, Section
 from site_interp.viz.tables import for_plotly, plain_table
 
@@ -71,8 +80,9 @@ def _verdict_map(pair: pd.DataFrame, labels: dict[str, str]) -> go.Figure:
             hovertemplate="Head: L%{x}H%{y}<br>Seeds, first task: %{customdata[0]}<br>"
             "Seeds, second task: %{customdata[1]}<extra></extra>",
         )
-    figure.update_xaxes(title="Layer", range=[-0.7, pair["layer"].max() + 0.7], tickformat="d")
-    figure.update_yaxes(title="Head", range=[-0.7, pair["head"].max() + 0.7], tickformat="d")
+    layers, heads = pair[["layer", "head"]].max() + 1
+    figure.update_xaxes(title="Layer", range=[-0.7, layers - 0.3], dtick=tick_step(layers))
+    figure.update_yaxes(title="Head", range=[-0.7, heads - 0.3], dtick=tick_step(heads))
     return styled(figure, 820, 380, showlegend=True)
 
 
