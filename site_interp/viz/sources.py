@@ -55,7 +55,8 @@ def _worth_chart(sources: pd.DataFrame) -> Chart:
     worth = sources.pivot_table("worth", "task", "part", aggfunc="sum", sort=False)
     shares = worth.div(worth.sum(axis=1), axis=0)
     if len(shares) > 1:
-        shares.loc["all tasks"] = worth.sum() / worth.sum(axis=None)
+        by_part = worth.sum()
+        shares.loc["all tasks"] = by_part / by_part.sum()
     caption = "A cell is one part's share of the worth of a task's embedding in its needed heads."
     shares = shares.rename_axis(index="Task", columns="Part that was read")
     chart = heatmap(shares, title="Share of the worth", caption=caption, centre=0)

@@ -271,6 +271,14 @@ def test_a_short_axis_of_layers_or_heads_has_whole_ticks(layers, heads, steps):
         assert {(x.dtick, y.dtick) for x, y in axes} == {steps}
 
 
+def test_the_row_of_all_tasks_shares_out_their_summed_worth():
+    rows = [("a", "answers", 3.0), ("a", "query", 1.0), ("b", "answers", 0.0), ("b", "query", 4.0)]
+    sources = pd.DataFrame(rows, columns=["task", "part", "worth"])
+    sources = sources.assign(name="L0H0", role="needed", attention=0.5)
+    shares = si.viz.embedding_sources(sources).charts["worth_by_part"].data.set_index("Task")
+    assert shares.loc["all tasks"].to_dict() == {"answers": 3 / 8, "query": 5 / 8}
+
+
 def test_every_section_explains_itself_and_every_hover_is_labelled(study):
     for section in study[2]:
         assert len(section.text.split()) > 25 and section.name
