@@ -137,12 +137,11 @@ def method_bars(rows: pd.DataFrame, labels: pd.Series) -> go.Figure:
 
     Accuracy is in the upper panel, and exact accuracy is in the lower panel.
     """
-    metrics = [metric for metric in _AXIS_TITLES if metric in rows]
-    figure = make_subplots(len(metrics), 1, vertical_spacing=0.1)
+    figure = make_subplots(2, 1, vertical_spacing=0.1)
     groups = list(labels.unique())
     methods = colours(rows["method"])
     width = 0.8 / len(methods)
-    for row, metric in enumerate(metrics, start=1):
+    for row, metric in enumerate(_AXIS_TITLES, start=1):
         for i, (method, colour) in enumerate(methods.items()):
             scores = rows[rows["method"] == method]
             x = labels[scores.index].map(groups.index) + (i - (len(methods) - 1) / 2) * width
@@ -154,7 +153,7 @@ def method_bars(rows: pd.DataFrame, labels: pd.Series) -> go.Figure:
     ticks = {"tickvals": list(range(len(groups))), "ticktext": list(map(for_plotly, groups))}
     figure.update_xaxes(range=[-0.5, len(groups) - 0.5], **ticks)
     wide = max(520, 120 * len(methods), 120 + len(groups) * max(190, 48 * len(methods)))
-    return styled(figure, wide, 130 + 220 * len(metrics), barmode="overlay")
+    return styled(figure, wide, 570, barmode="overlay")
 
 
 def _bars_and_values(scores: pd.DataFrame, metric: str, **both: Any) -> tuple[go.Bar, go.Scatter]:

@@ -168,12 +168,10 @@ def _position_chart(placed: pd.DataFrame, scores: pd.DataFrame, title: str) -> C
 
 def _faithfulness_chart(curve: pd.DataFrame) -> Chart:
     figure = go.Figure()
-    lines = {"faithfulness": ("This ranking", BLUE), "random": ("Random", GREY)}
-    for column, (name, colour) in lines.items():
-        if column in curve:
-            figure.add_scatter(x=curve["k"], y=curve[column], name=name, line_color=colour)
-    if "error" in curve:
-        figure.data[0].error_y = {"array": curve["error"], "thickness": 1, "width": 3}
+    figure.add_scatter(x=curve["k"], y=curve["faithfulness"], name="This ranking", line_color=BLUE)
+    figure.update_traces(error_y={"array": curve["error"], "thickness": 1, "width": 3})
+    if "random" in curve:
+        figure.add_scatter(x=curve["k"], y=curve["random"], name="Random", line_color=GREY)
     hover = "Heads: %{x}<br>Faithfulness: %{y:.2f}"
     figure.update_traces(mode="lines+markers", hovertemplate=hover)
     figure.update_xaxes(title="Heads kept").update_yaxes(title="Faithfulness", showgrid=True)

@@ -198,10 +198,8 @@ def percent(fractions: pd.Series, missing: str = "failed") -> pd.Series:
     return fractions.map(lambda value: missing if pd.isna(value) else f"{100 * value:.1f}")
 
 
-def with_exact(accuracies: pd.Series, exact: pd.Series | None) -> pd.Series:
+def with_exact(accuracies: pd.Series, exact: pd.Series) -> pd.Series:
     """Write percentages, each with its exact accuracy after a slash where that was scored."""
-    if exact is None:
-        return percent(accuracies)
     return percent(accuracies) + (" / " + percent(exact)).where(exact.notna(), "")
 
 

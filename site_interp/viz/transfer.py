@@ -114,7 +114,7 @@ def _hover(scores: pd.DataFrame, column: str) -> tuple[str, list[str]]:
         lines.append(f"Accuracy: {with_interval('accuracy')}")
         if "control" in scores:
             lines += [f"Control: {number('control')}", f"Gain: {with_interval('gain')}"]
-            lines += ["Test of the gain: %{text}"] if "signal" in scores else []
+            lines.append("Test of the gain: %{text}")
     lines.append(f"Test items: {number('n', 'd')}")
     return "<br>".join(lines) + "<extra></extra>", details
 

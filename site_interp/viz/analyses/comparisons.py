@@ -92,13 +92,11 @@ def draw_task_agnostic(scores: pd.DataFrame, alpha: pd.DataFrame) -> Section:
         caption = "The map shows the one α that was fitted on all the tasks."
         charts["task_agnostic_alpha"] = Chart(alpha_maps(alpha), caption, alpha)
     tables = {"task_agnostic": method_table(scores, means_alone=True)}
-    text = f"{_ABOUT_AGNOSTIC} {_about_gap(scores)}".strip()
+    text = f"{_ABOUT_AGNOSTIC} {_about_gap(scores)}"
     return Section("One α for all tasks", charts, tables, text, "task_agnostic")
 
 
 def _about_gap(scores: pd.DataFrame) -> str:
-    if "examples" not in scores:
-        return ""
     own, shared = scores.groupby("method")["examples"].first()[["SITE", "task-agnostic"]]
     text = (
         f"The shared fit drew about {shared:,.0f} examples of each task, and SITE drew up to "

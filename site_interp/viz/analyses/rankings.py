@@ -100,9 +100,7 @@ def _curve_panels(curves: pd.DataFrame) -> go.Figure:
 
 def _area_table(curves: pd.DataFrame) -> Table:
     areas = curves.pivot_table("area", "task", "score", "first", sort=False, dropna=False)
-    exact = areas * np.nan
-    if "exact_area" in curves:
-        exact = curves.pivot_table("exact_area", "task", "score", "first").reindex_like(areas)
+    exact = curves.pivot_table("exact_area", "task", "score", "first").reindex_like(areas)
 
     def row(name: str, lenient: pd.Series, exact: pd.Series) -> list[Cell]:
         cells = [Cell(name)]
@@ -160,7 +158,7 @@ def _necessity_chart(rows: pd.DataFrame, chosen: str) -> Chart:
 
 def _necessity_table(rows: pd.DataFrame, chosen: str, caption: str) -> Table:
     shown = ["intact", "chosen", "random"]
-    exact = rows.reindex(columns=[f"exact_{name}" for name in shown]).set_axis(shown, axis=1)
+    exact = rows[[f"exact_{name}" for name in shown]].set_axis(shown, axis=1)
     means = with_exact(rows[shown].mean(), exact.mean(skipna=False))
     columns = {
         "Task": rows["task"],

@@ -90,16 +90,16 @@ def _lists_table(path: pd.DataFrame) -> Table:
         "Task": rows["task"],
         "Heads": rows["heads"],
         "λ": rows["sparsity"].map("{:g}".format).mask(rows["budgeted"], "budget"),
-        "SITE (%)": with_exact(rows["dense_valid_accuracy"], rows.get("dense_valid_exact")),
-        "Short list (%)": with_exact(rows["valid_accuracy"], rows.get("valid_exact")),
+        "SITE (%)": with_exact(rows["dense_valid_accuracy"], rows["dense_valid_exact"]),
+        "Short list (%)": with_exact(rows["valid_accuracy"], rows["valid_exact"]),
         "Keeps the share": rows["keeps"].map({True: "yes", False: "no"}),
     }
-    n = f" on n = {count_range(rows['valid_n'])} items" if "valid_n" in rows else ""
     return plain_table(
         "The table gives the length of each task's short list, out of the model's "
-        f"{path['heads'].max()} heads, and the validation accuracy / exact accuracy (%){n}. The "
-        "last column says whether the list keeps the required share of SITE's accuracy. The mean "
-        f"length is {rows['heads'].mean():.1f}. The CSV file names the heads.",
+        f"{path['heads'].max()} heads, and the validation accuracy / exact accuracy (%) on n = "
+        f"{count_range(rows['valid_n'])} items. The last column says whether the list keeps the "
+        f"required share of SITE's accuracy. The mean length is {rows['heads'].mean():.1f}. The "
+        "CSV file names the heads.",
         columns,
         rows,
     )
