@@ -77,12 +77,9 @@ def _table(found: Any, heads: pd.DataFrame, notes: Mapping[str, str]) -> Table:
     text_columns = len(columns)
     columns["Attention (%)"] = percent(heads["attention"])
     columns["Score of the cell"] = with_errors(heads["score"], heads["error"], "+")
-    for name, heading in (
-        ("by_pattern", "By pattern"),
-        ("by_value", "By value"),
-        ("total", "Head's score"),
-    ):
-        columns[heading] = heads[name].map("{:+z.3f}".format)
+    columns["By pattern"] = heads["by_pattern"].map("{:+z.3f}".format)
+    columns["By value"] = heads["by_value"].map("{:+z.3f}".format)
+    columns["Head's score"] = heads["total"].map("{:+z.3f}".format)
     caption = (
         f"For each top head, the table gives the largest cell of its score's sign, in units of "
         f"{found.metric}. ± gives the standard error over the {found.n:,} pairs."

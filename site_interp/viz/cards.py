@@ -38,34 +38,19 @@ def head_card(card: HeadCard) -> go.Figure:
     writes = card.writes
     colours = [BLUE if change > 0 else RED for change in writes["change"]]
     title = "Weighted change of log-probability"
-    _bars(
-        figure,
-        (1, 2),
-        writes["token"].map(quoted),
-        writes["change"],
-        writes["error"],
-        title,
-        colours,
-    )
+    labels = writes["token"].map(quoted)
+    _bars(figure, (1, 2), labels, writes["change"], writes["error"], title, colours)
     removal = card.removal
     labels = removal["setting"].map(lambda text: textwrap.fill(text, 28))
     _bars(figure, (2, 1), labels, removal["cost"], removal["error"], card.cost_unit, GREEN)
     kinds = card.kinds
-    _bars(
-        figure, (2, 2), kinds["kind"], kinds["share"], kinds["error"], "Score on random text", PINK
-    )
+    title = "Score on random text"
+    _bars(figure, (2, 2), kinds["kind"], kinds["share"], kinds["error"], title, PINK)
     figure.update_xaxes(range=[0, 1], row=2, col=2)
     most = card.attention.nlargest(_ATTENDED_TOKENS, "weight")
     labels = most["token"].map(quoted) + " at " + most["position"].astype(str)
-    _bars(
-        figure,
-        (3, 1),
-        labels,
-        most["weight"],
-        None,
-        f"Attention from {card.attention_from}",
-        ORANGE,
-    )
+    title = f"Attention from {card.attention_from}"
+    _bars(figure, (3, 1), labels, most["weight"], None, title, ORANGE)
     _draw_last(figure, card)
     return _under_summary(figure, card)
 
@@ -91,15 +76,8 @@ def _draw_last(figure: go.Figure, card: HeadCard) -> None:
     if card.alphas is not None:
         alphas = card.alphas.sort_values("alpha", ascending=False)
         colours = [BLUE if task == card.subject else GREY for task in alphas["task"]]
-        _bars(
-            figure,
-            (3, 2),
-            alphas["task"],
-            alphas["alpha"],
-            None,
-            "α in each task's fit",
-            colours,
-        )
+        title = "α in each task's fit"
+        _bars(figure, (3, 2), alphas["task"], alphas["alpha"], None, title, colours)
         figure.update_xaxes(range=[0, 1], row=3, col=2)
         figure.update_yaxes(showticklabels=len(alphas) <= 14, row=3, col=2)
     elif card.direct is not None:

@@ -259,13 +259,11 @@ def write_values(figure: go.Figure, pattern: str, printed: np.ndarray | None = N
     scale = [list(stop) for stop in cells.colorscale]
     behind = np.array(sample_colorscale(scale, list(shares), colortype="tuple"))
     luminance = behind**2.2 @ [0.2126, 0.7152, 0.0722]
+    numbers = shown if printed is None else printed[rows, columns]
     figure.add_scatter(
         x=np.asarray(cells.x)[columns],
         y=np.asarray(cells.y)[rows],
-        text=[
-            pattern.format(value)
-            for value in (values if printed is None else printed)[rows, columns]
-        ],
+        text=[pattern.format(number) for number in numbers],
         textfont={"color": np.where(luminance > 0.18, "black", "white"), "size": 12},
         mode="text",
         hoverinfo="skip",

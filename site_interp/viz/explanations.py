@@ -138,10 +138,11 @@ def _draw_columns(
 ) -> None:
     for number, (part, (left, right)) in enumerate(columns.items()):
         fill = "#F3F3F3" if number % 2 else "#FAFAFA"
-        _rectangle(figure, left, right, 0, height, fill, fill, layer="below")
-        text = quoted(shortened(story.parts[part].strip(" "), int((right - left) / 8) - 3))
+        column = Box((left + right) / 2, 0, right - left, height, ceiling=height)
+        _draw_box(figure, column, fill, fill, layer="below")
+        text = quoted(shortened(story.parts[part].strip(" "), int(column.width / 8) - 3))
         label = f"<b>{for_plotly(part)}</b><br>{for_plotly(text)}"
-        figure.add_annotation(x=(left + right) / 2, y=_FOOT / 2, text=label, showarrow=False)
+        figure.add_annotation(x=column.x, y=_FOOT / 2, text=label, showarrow=False)
 
 
 def _draw_groups(
@@ -152,9 +153,7 @@ def _draw_groups(
     for group in story.groups.itertuples():
         box = boxes[group.group]
         fill, line = ("#FDEBE0", RED) if group.score < 0 else ("#E3F0F9", BLUE)
-        _rectangle(
-            figure, box.x - _BOX_WIDTH / 2, box.x + _BOX_WIDTH / 2, box.bottom, box.top, fill, line
-        )
+        _draw_box(figure, box, fill, line)
         title = f"<b>{group.group}. Reads {for_plotly(shortened(group.reads, 11))}</b>"
         y = box.top - _TITLE / 2 - 1
         figure.add_annotation(x=box.x, y=y, text=title, showarrow=False, font_size=12)
@@ -168,28 +167,17 @@ def _draw_groups(
             figure.add_annotation(x=x, y=y, showarrow=False, **label)
             places.append((x, y))
     box = boxes[LOGITS]
-    _rectangle(
-        figure,
-        box.x - box.width / 2,
-        box.x + box.width / 2,
-        box.bottom,
-        box.top,
-        "#E4E4E4",
-        "#555555",
-    )
-    figure.add_annotation(
-        x=box.x, y=box.bottom + box.height / 2, text="<b>Logits</b>", showarrow=False
-    )
+    _draw_box(figure, box, "#E4E4E4", "#555555")
+    y = box.bottom + box.height / 2
+    figure.add_annotation(x=box.x, y=y, text="<b>Logits</b>", showarrow=False)
     return places
 
 
-def _rectangle(
-    figure: go.Figure, x0: float, x1: float, y0: float, y1: float, fill: str, line: str, **more: Any
-) -> None:
+def _draw_box(figure: go.Figure, box: Box, fill: str, line: str, **more: Any) -> None:
+    half = box.width / 2
+    sides = {"x0": box.x - half, "x1": box.x + half, "y0": box.bottom, "y1": box.top}
     outline = {"color": line, "width": 1.2}
-    figure.add_shape(
-        type="rect", x0=x0, x1=x1, y0=y0, y1=y1, fillcolor=fill, line=outline, opacity=1, **more
-    )
+    figure.add_shape(type="rect", fillcolor=fill, line=outline, opacity=1, **sides, **more)
 
 
 def _draw_links(
@@ -259,9 +247,8 @@ def _groups_table(story: Any, notes: Mapping[str, str], marked_by: str) -> Table
         f"{story.metric} over {story.n} held-out pairs. ± gives the standard error over the pairs."
     )
     if notes:
-        columns[f"For comparison: {marked_by or 'marked as'}"] = [
-            _marks_of(x, notes) for x in groups["heads"]
-        ]
+        heading = f"For comparison: {marked_by or 'marked as'}"
+        columns[heading] = [_marks_of(heads, notes) for heads in groups["heads"]]
         caption += " The comparison played no part in finding the groups."
     text_columns = len(columns)
     columns["Score"] = groups["score"].map("{:+.2f}".format)

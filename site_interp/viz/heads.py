@@ -109,9 +109,9 @@ def about_pair(pair: pd.Series) -> str:
 
     names = {"clean": "Clean", "corrupt": "Corrupt", "answer": "Answer", "wrong": "Wrong answer"}
     lines = [f"{name}: {quoted(pair[field])}" for field, name in names.items() if pair[field]]
-    return "\n".join(
-        ["The first pair:", *lines, *[f"Scored: {pair['scored']}"] * bool(pair["scored"])]
-    )
+    if pair["scored"]:
+        lines.append(f"Scored: {pair['scored']}")
+    return "\n".join(["The first pair:", *lines])
 
 
 def _about_runs(runs: pd.DataFrame, metric: str) -> str:
@@ -155,9 +155,8 @@ def _score_map(scores: pd.DataFrame, title: str, marked: Mapping[Any, str]) -> g
 def _position_chart(placed: pd.DataFrame, scores: pd.DataFrame, title: str) -> Chart:
     """Draw a row for each of the top heads, by layer, and a column for each position."""
     top = scores.dropna(subset="head").head(_TABLE_ROWS).sort_values(["layer", "head"])
-    labels = (
-        placed["position"].astype(str) + " " + placed["token"].map(lambda x: repr(shortened(x, 12)))
-    )
+    tokens = placed["token"].map(lambda token: repr(shortened(token, 12)))
+    labels = placed["position"].astype(str) + " " + tokens
     matrix = placed.assign(label=labels).pivot(index="name", columns="label", values="score")
     matrix = matrix.loc[top["name"], labels.unique()].rename_axis(index="Head", columns="Position")
     caption = "The map shows the top heads' scores at each position. Its labels quote one pair."

@@ -68,18 +68,15 @@ def _heads_table(sources: pd.DataFrame) -> Table:
     needed = sources[sources["role"] == "needed"]
     count = sources["task"].nunique()
     by_head = needed.groupby("name")
-    heads = pd.DataFrame(
-        {"tasks": by_head["task"].nunique(), "worth": by_head["worth"].sum() / count}
-    )
-    heads = heads.nlargest(15, "worth")
+    worth = (by_head["worth"].sum() / count).nlargest(15)
     attention = needed.groupby(["name", "part"])["attention"].mean()
-    parts = [attention[name].idxmax() for name in heads.index]
+    parts = [attention[name].idxmax() for name in worth.index]
     columns = {
-        "Head": heads.index,
+        "Head": worth.index,
         "Attends most to": parts,
-        "Attention (%)": percent(attention[list(zip(heads.index, parts, strict=True))]),
-        "Tasks that need it": heads["tasks"],
-        "Worth": heads["worth"].map("{:.2f}".format),
+        "Attention (%)": percent(attention[list(zip(worth.index, parts, strict=True))]),
+        "Tasks that need it": by_head["task"].nunique().loc[worth.index],
+        "Worth": worth.map("{:.2f}".format),
     }
     caption = (
         f"These needed heads have the highest worth, which is in nats of the first token's "

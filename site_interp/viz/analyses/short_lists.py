@@ -68,13 +68,8 @@ def _add_path(panels: Panels, task: str, rows: pd.DataFrame) -> None:
     )
     level = [100 * dense["accuracy"]] * 2
     dashed = {"color": BLUE, "dash": "dash"}
-    add(
-        "SITE, test",
-        x=[x.min(), x.max()],
-        y=level,
-        line=dashed,
-        hovertemplate="Accuracy: %{y:.1f}%",
-    )
+    ends = [x.min(), x.max()]
+    add("SITE, test", x=ends, y=level, line=dashed, hovertemplate="Accuracy: %{y:.1f}%")
     dotted = {"color": GREY, "dash": "dot", "width": 1.5}
     add("Sparse fits, validation", y=100 * sparse["valid_accuracy"], line=dotted)
     tested = 100 * sparse["accuracy"]

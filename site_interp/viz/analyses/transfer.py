@@ -49,14 +49,15 @@ def draw_cross_task(scores: pd.DataFrame, *, order: Literal["kind", "cluster"] =
     if order == "kind":
         for chart in charts.values():
             mark_kinds(chart.figure, kinds)
-    is_tuned = "tuned" in scores and scores["tuned"].any()
-    text = "\n\n".join(
-        filter(None, [_ABOUT, _ABOUT_TUNED * int(is_tuned), _about_overlaps(scores)])
-    )
+    paragraphs = [_ABOUT]
+    if "tuned" in scores and scores["tuned"].any():
+        paragraphs.append(_ABOUT_TUNED)
+    paragraphs.append(_about_overlaps(scores))
     others = scores[(scores["task"] != scores["alpha_from"]) & scores["accuracy"].notna()]
     if "control" in scores and len(others):
         tables["cross_task_control"] = _control_table(scores, others)
-        text += f"\n\n{_findings(others)}"
+        paragraphs.append(_findings(others))
+    text = "\n\n".join(filter(None, paragraphs))
     return Section("Transfer between tasks", charts, tables, text, "cross_task")
 
 
