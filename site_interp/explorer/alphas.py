@@ -88,7 +88,7 @@ class Explorer(Panel):
         self._watch(self.colour, self._draw_map)
         self._watch(self.threshold, self._switched.clear, *shown)
         self._watch(self.switch, self._switch, *shown)
-        self._on_reset(self._switched.clear, *shown)
+        self._on_click(self.reset, self._switched.clear, *shown)
         self._watch(self.text, self._show_answer)
         self._update(everything)
 

@@ -78,8 +78,8 @@ class Panel(widgets.VBox):
     def _watch(self, control: widgets.Widget, *steps: Step) -> None:
         control.observe(functools.partial(self._update, steps), "value")
 
-    def _on_reset(self, *steps: Step) -> None:
-        self.reset.on_click(functools.partial(self._update, steps))
+    def _on_click(self, button: widgets.Button, *steps: Step) -> None:
+        button.on_click(functools.partial(self._update, steps))
 
     def _update(self, steps: Sequence[Step], change: Any = None) -> None:
         """Take the steps. An error in a widget's callback would be lost, so it is shown."""

@@ -110,8 +110,8 @@ class TransferExplorer(Panel):
         self._watch(self.head, self._draw_maps, self._show_card)
         self._watch(self.colour, self._draw_maps)
         self._watch(self.switch, self._switch, *changed)
-        self._on_reset(self._restored.zero_, *changed)
-        self.restore.on_click(lambda button: self._update((self._restore_blamed, *changed)))
+        self._on_click(self.reset, self._restored.zero_, *changed)
+        self._on_click(self.restore, self._restore_blamed, *changed)
         self._update([self._open_cell])
 
     @property

@@ -7,7 +7,6 @@ import pandas as pd
 from site_interp.data.heads import head_name
 from site_interp.data.parts import ZERO_SHOT_PARTS
 from site_interp.data.task import Task, by_name
-from site_interp.methods.method import Failed
 from site_interp.runs.run import Run
 from site_interp.runs.store import Probe
 from site_interp.settings import HeadSearch
@@ -39,9 +38,7 @@ def spared_attention(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAU
         for name, roles in found.items()
     }
     rows = []
-    for name, shares in together(run.measure, probes).items():
-        if isinstance(shares, Failed):
-            continue
+    for name, shares in successes(together(run.measure, probes)).items():
         for layer, head in (found[name].codes == SPARED).nonzero().tolist():
             own = shares[0, layer, head]
             part = list(ZERO_SHOT_PARTS)[own.argmax()] if own.max() > 0.5 else ""

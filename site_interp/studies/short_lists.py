@@ -159,7 +159,7 @@ def _candidates(
             trials.append(Trial(named[name], injection, split="valid", exact=None))
         probes.append(Probe(named[name], sets, split="valid", limit=run.recipe.n_valid))
     measured = run.measure(probes)
-    scores = run.score(trials) if trials else pd.DataFrame()
+    scores = run.score(trials)
     for (name, path), losses in zip(paths.items(), measured, strict=True):
         rows = scores[scores["task"] == name]
         if isinstance(losses, Failed):

@@ -112,7 +112,9 @@ def source_tests(run: Run, tasks: Sequence[Task], search: HeadSearch = DEFAULT) 
         edits["answers alone"] = needed.replace(embedding=outputs["answers"])
         trials.append(prompted(named[name], 0))
         trials += [Trial(named[name], edit, labels={"method": how}) for how, edit in edits.items()]
-    return _compared(run, trials, "whole embedding")
+    if not trials:
+        return pd.DataFrame()
+    return labelled(run, compare(run.score(trials), "whole embedding"))
 
 
 def _split_embeddings(
@@ -139,10 +141,6 @@ def _split_embeddings(
 def _parts_in(by_part: ByPart) -> dict[int, str]:
     """Return the parts that the prompts have, by their numbers among `TASK_PARTS`."""
     return {i: part for i, part in enumerate(TASK_PARTS) if by_part[:, :, i, 0].any()}
-
-
-def _compared(run: Run, trials: list[Trial], baseline: str) -> pd.DataFrame:
-    return labelled(run, compare(run.score(trials), baseline)) if trials else pd.DataFrame()
 
 
 def stored_kinds(run: Run, task: Task) -> pd.DataFrame:
