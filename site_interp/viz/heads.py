@@ -109,9 +109,9 @@ def about_pair(pair: pd.Series) -> str:
 
     names = {"clean": "Clean", "corrupt": "Corrupt", "answer": "Answer", "wrong": "Wrong answer"}
     lines = [f"{name}: {quoted(pair[field])}" for field, name in names.items() if pair[field]]
-    return "\n".join(
-        ["The first pair:", *lines, *[f"Scored: {pair['scored']}"] * bool(pair["scored"])]
-    )
+    if pair["scored"]:
+        lines.append(f"Scored: {pair['scored']}")
+    return "\n".join(["The first pair:", *lines])
 
 
 def _about_runs(runs: pd.DataFrame, metric: str) -> str:
@@ -155,9 +155,8 @@ def _score_map(scores: pd.DataFrame, title: str, marked: Mapping[Any, str]) -> g
 def _position_chart(placed: pd.DataFrame, scores: pd.DataFrame, title: str) -> Chart:
     """Draw a row for each of the top heads, by layer, and a column for each position."""
     top = scores.dropna(subset="head").head(_TABLE_ROWS).sort_values(["layer", "head"])
-    labels = (
-        placed["position"].astype(str) + " " + placed["token"].map(lambda x: repr(shortened(x, 12)))
-    )
+    tokens = placed["token"].map(lambda token: repr(shortened(token, 12)))
+    labels = placed["position"].astype(str) + " " + tokens
     matrix = placed.assign(label=labels).pivot(index="name", columns="label", values="score")
     matrix = matrix.loc[top["name"], labels.unique()].rename_axis(index="Head", columns="Position")
     caption = "The map shows the top heads' scores at each position. Its labels quote one pair."
@@ -168,12 +167,10 @@ def _position_chart(placed: pd.DataFrame, scores: pd.DataFrame, title: str) -> C
 
 def _faithfulness_chart(curve: pd.DataFrame) -> Chart:
     figure = go.Figure()
-    lines = {"faithfulness": ("This ranking", BLUE), "random": ("Random", GREY)}
-    for column, (name, colour) in lines.items():
-        if column in curve:
-            figure.add_scatter(x=curve["k"], y=curve[column], name=name, line_color=colour)
-    if "error" in curve:
-        figure.data[0].error_y = {"array": curve["error"], "thickness": 1, "width": 3}
+    figure.add_scatter(x=curve["k"], y=curve["faithfulness"], name="This ranking", line_color=BLUE)
+    figure.update_traces(error_y={"array": curve["error"], "thickness": 1, "width": 3})
+    if "random" in curve:
+        figure.add_scatter(x=curve["k"], y=curve["random"], name="Random", line_color=GREY)
     hover = "Heads: %{x}<br>Faithfulness: %{y:.2f}"
     figure.update_traces(mode="lines+markers", hovertemplate=hover)
     figure.update_xaxes(title="Heads kept").update_yaxes(title="Faithfulness", showgrid=True)

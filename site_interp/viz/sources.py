@@ -55,7 +55,8 @@ def _worth_chart(sources: pd.DataFrame) -> Chart:
     worth = sources.pivot_table("worth", "task", "part", aggfunc="sum", sort=False)
     shares = worth.div(worth.sum(axis=1), axis=0)
     if len(shares) > 1:
-        shares.loc["all tasks"] = worth.sum() / worth.sum(axis=None)
+        by_part = worth.sum()
+        shares.loc["all tasks"] = by_part / by_part.sum()
     caption = "A cell is one part's share of the worth of a task's embedding in its needed heads."
     shares = shares.rename_axis(index="Task", columns="Part that was read")
     chart = heatmap(shares, title="Share of the worth", caption=caption, centre=0)
@@ -67,18 +68,15 @@ def _heads_table(sources: pd.DataFrame) -> Table:
     needed = sources[sources["role"] == "needed"]
     count = sources["task"].nunique()
     by_head = needed.groupby("name")
-    heads = pd.DataFrame(
-        {"tasks": by_head["task"].nunique(), "worth": by_head["worth"].sum() / count}
-    )
-    heads = heads.nlargest(15, "worth")
+    worth = (by_head["worth"].sum() / count).nlargest(15)
     attention = needed.groupby(["name", "part"])["attention"].mean()
-    parts = [attention[name].idxmax() for name in heads.index]
+    parts = [attention[name].idxmax() for name in worth.index]
     columns = {
-        "Head": heads.index,
+        "Head": worth.index,
         "Attends most to": parts,
-        "Attention (%)": percent(attention[list(zip(heads.index, parts, strict=True))]),
-        "Tasks that need it": heads["tasks"],
-        "Worth": heads["worth"].map("{:.2f}".format),
+        "Attention (%)": percent(attention[list(zip(worth.index, parts, strict=True))]),
+        "Tasks that need it": by_head["task"].nunique().loc[worth.index],
+        "Worth": worth.map("{:.2f}".format),
     }
     caption = (
         f"These needed heads have the highest worth, which is in nats of the first token's "
