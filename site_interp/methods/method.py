@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -143,8 +143,9 @@ class Method:
     uses_embedding: bool = False
     fit_together: FitTogether | None = None
     effort: Callable[[FilledFit, "Lengths"], "Effort"] = training_effort
+    _declared: InitVar[Any] = None  # `dataclasses.replace` hands the options' dataclass on in this
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _declared: Any) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w-]+", self.name):
             raise OptionError(
                 f"A method's name may hold only letters, digits, _ and -, not {self.name!r}."
@@ -155,6 +156,8 @@ class Method:
         vars(self)["label"] = self.label or self.name
         if dataclasses.is_dataclass(self.options):
             vars(self).update(_declared=self.options, options=dict(vars(self.options)))
+        elif _declared is not None and vars(_declared) == self.options:
+            vars(self)["_declared"] = _declared
 
     @property
     def function(self) -> Any:

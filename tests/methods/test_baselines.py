@@ -1,5 +1,6 @@
 """Function Vectors and MTV against their plain versions."""
 
+import dataclasses
 import itertools
 from functools import partial
 
@@ -166,3 +167,14 @@ def test_an_option_that_would_be_ignored_or_cannot_hold_is_refused(model, task, 
 def test_a_function_vector_has_no_gates_to_change(model, task):
     with pytest.raises(si.OptionError, match="no gates"):
         si.fit(model, task, **FV).hard()
+
+
+def test_a_relabelled_method_keeps_the_checks_of_its_options():
+    method = si.METHODS["fv"].with_options(fv_layer=5)
+    relabelled = dataclasses.replace(method, label="Late FV")
+    assert relabelled.declared_options == method.declared_options
+    with pytest.raises(si.OptionError, match="fv_prompts must be"):
+        relabelled.with_options(fv_prompts=0)
+    with pytest.raises(si.OptionError, match="blocks 0 to 1"):
+        relabelled.check_shape(2, 4)
+    assert dataclasses.replace(method, options={"rank": 1}).declared_options is None
