@@ -94,6 +94,20 @@ def fit(
         raise error.results[0] from None
 
 
+@overload
+def fit_many(
+    model: TransformerBridge,
+    tasks: Iterable[Task],
+    *,
+    method: Literal["site", "mtv", "fv"] = ...,
+    recipe: RecipeLike | None = ...,
+    seed: int = ...,
+    **options: Any,
+) -> dict[str, Injection]: ...
+@overload
+def fit_many(
+    model: TransformerBridge, tasks: Iterable[Task], *, method: Any, **options: Any
+) -> dict[str, Edit]: ...
 def fit_many(
     model: TransformerBridge,
     tasks: Iterable[Task],
