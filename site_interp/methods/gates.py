@@ -168,7 +168,7 @@ class Budget:
 
     def __init__(self, heads: int, steps: int) -> None:
         self._heads = heads
-        self._steps = steps
+        self._steps = max(steps, 1)  # a fit of no steps still asks for its first gates
         self._taken = 0
 
     def training(self, logits: Gates) -> Gates:

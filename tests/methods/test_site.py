@@ -177,3 +177,8 @@ def test_every_route_to_a_fit_applies_the_same_checks(model, task):
         si.fit_all(model, [si.FitSpec(task, method="fv")], steps=3)
     with pytest.raises(si.OptionError, match="demo-plurals"):
         si.fit_shared(model, [task], embeddings={"demo-plurals": torch.zeros(2, 8, 6)})
+
+
+def test_a_head_budget_holds_in_a_fit_of_no_steps(model, task):
+    fitted = si.fit(model, task, head_budget=3, **QUICK | {"steps": 0})
+    assert len(fitted.heads()) == 3
