@@ -5,7 +5,7 @@ model-written. The published heads serve to score a method, and never to choose 
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -67,9 +67,9 @@ _EVENTS = [
     "expedition",
     "truce",
 ]
-_YEARS = list(range(3, 99))  # GPT-2 reads each " 17YY" as the two tokens " 17" and "YY"
+_YEARS = range(3, 99)  # GPT-2 reads each " 17YY" as the two tokens " 17" and "YY"
 _SAID = 12  # random tokens, before some of them are said again
-_SAID_AGAIN = (5, 10)  # the fewest and the most
+_SAID_AGAIN = range(5, 11)  # how many of them may be said again
 
 
 def ioi_pairs(count: int = 96, seed: int | str = 0) -> Pairs:
@@ -125,7 +125,7 @@ def induction_pairs(count: int = 96, seed: int | str = 0) -> Pairs:
     for _ in range(count):
         start = int(stream.random() * 10**9)
         opening, *said, spare = range(start, start + _SAID + 2)
-        again = _pick(stream, list(range(_SAID_AGAIN[0], _SAID_AGAIN[1] + 1)))
+        again = _pick(stream, _SAID_AGAIN)
         clean = [opening, *said, *said[:again]]
         corrupt = clean.copy()
         corrupt[again] = spare
@@ -182,5 +182,5 @@ BUILT_IN_PAIRS = {name: known.pairs for name, known in CIRCUITS.items()}
 BUILT_IN_PAIRS["induction"] = induction_pairs
 
 
-def _pick(stream: random.Random, choices: list[T]) -> T:
+def _pick(stream: random.Random, choices: Sequence[T]) -> T:
     return choices[int(stream.random() * len(choices))]

@@ -27,7 +27,7 @@ def _sides(pair: Pair) -> Sides:
 class Seen:
     """A set of pairs that also contains their repeats and their mirror images."""
 
-    def __init__(self, pairs: Iterable[Pair] = ()) -> None:
+    def __init__(self, pairs: Iterable[Pair]) -> None:
         self._sides = set(map(_sides, pairs))
         self._cleans = {clean for clean, _ in self._sides}
 

@@ -101,18 +101,14 @@ class Template:
         """Return the text that comes before each input's answer."""
         if self.chat:
             return [part.rstrip(" ") for part in self._chat_parts(inputs, tokenizer)]
-        return self._plain_parts(inputs)
+        before, between, after = self._parts
+        first, *later = [before + x + between.rstrip(" ") for x in inputs]
+        return [self._opening + first, *(after + query for query in later)]
 
     @property
     def _opening(self) -> str:
         needs_break = self.instruction and not self.instruction.endswith("\n")
         return self.instruction + ("\n\n" if needs_break else "")
-
-    def _plain_parts(self, inputs: list[str]) -> list[str]:
-        """Return the text before each input's answer, without a chat template."""
-        before, between, after = self._parts
-        first, *later = [before + x + between.rstrip(" ") for x in inputs]
-        return [self._opening + first, *(after + query for query in later)]
 
     def _chat_parts(self, inputs: list[str], tokenizer: Any) -> list[str]:
         """Return the text before each input's answer, cut out of a finished conversation.

@@ -112,8 +112,7 @@ class Task:
         """Return the first `limit` examples of a split. The split must not be empty."""
         if split not in SPLITS:
             raise OptionError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
-        if limit is not None:
-            require_count("limit", limit)
+        require_count("limit", limit, optional=True)
         examples: tuple[Example, ...] = getattr(self, split)
         if not examples:
             raise TaskError(f"{self.name} has no examples in its {split} split.")
@@ -219,12 +218,7 @@ def has_four_inputs(examples: Sequence[Example]) -> bool:
 
     Three splits need that many. With fewer, equal inputs cannot be kept in one split.
     """
-    inputs = set()
-    for example in examples:
-        inputs.add(example.input.strip())
-        if len(inputs) == 4:
-            return True
-    return False
+    return len({example.input.strip() for example in examples}) >= 4
 
 
 def three_splits(examples: Examples, *, by_input: bool) -> tuple[Examples, Examples, Examples]:
