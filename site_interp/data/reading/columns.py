@@ -233,14 +233,13 @@ class PairColumns(ColumnFinder):
         found = self._candidates(names)
         is_named = not (self.options.header and self._are_numbered(names))
         has_more = bool(found["answer"] or (found["corrupt"] and is_named))
-        return has_more and all(found[role] for role in (*self.needed, *self.given))
+        return has_more and super().is_header(names)
 
     def may_do_as_header(self, names: Names) -> bool:
         """Accept clean prompts alone, if an option names them or if no other column is left."""
-        found = self._candidates(names)
-        used = set().union(*found.values())
+        used = set().union(*self._candidates(names).values())
         is_alone = all(place in used for place, name in enumerate(names) if plain(name))
-        has_all = all(found[role] for role in (*self.needed, *self.given))
+        has_all = super().is_header(names)
         return has_all and (is_alone or "clean" in self.given) and not self._are_numbered(names)
 
     def starts_like_header(self, first_row: Names) -> bool:

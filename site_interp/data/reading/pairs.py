@@ -365,10 +365,8 @@ def _require_alike(pairs: Pairs) -> None:
 
 def _require_no_index(pairs: Pairs) -> None:
     """Refuse a saved index column, which would shift all columns that are taken by their order."""
-    if (
-        all(str(pair.clean).strip().isdecimal() for pair in pairs)
-        and len(pairs[0].corrupt or "") > 9
-    ):
+    are_numbers = all(str(pair.clean).strip().isdecimal() for pair in pairs)
+    if are_numbers and len(pairs[0].corrupt or "") > 9:
         raise TaskError(
             f"{pairs.name}: the clean prompts are numbers, as an index is. Give "
             f"{option('clean_column')}, {option('answer_column')} and so on."

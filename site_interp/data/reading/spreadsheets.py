@@ -41,7 +41,7 @@ _GridRow = tuple[int, Sequence[Any]]
 """A row of the grid holds its number and its cells."""
 
 
-def read_delimited(text: str, finder: ColumnFinder, where: str, tabs_first: bool = False) -> Rows:
+def read_delimited(text: str, finder: ColumnFinder, where: str, tabs_first: bool) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # its default is 128 KB
     delimiter = finder.options.delimiter
     if stated := SEPARATOR_LINE.match(text):
