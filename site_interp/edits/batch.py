@@ -47,8 +47,8 @@ class Change:
     point: str
     scope: str
     tensors: Mapping[str, Shaped[Tensor, "layer ..."]]
-    constants: Mapping[str, Any] = field(default_factory=dict)
-    layers: tuple[int, ...] = ()
+    constants: Mapping[str, Any]
+    layers: tuple[int, ...]
     """The blocks that the change acts in."""
 
     def applied(self, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:

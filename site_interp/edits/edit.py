@@ -305,11 +305,10 @@ class Edit:
         require_changeable(point)
         layers = self._blocks()
         tensors = dict(self._tensors)
+        depth = max(layers, default=0) + 1
         for name, axes in declared.axes.items():
             if not has_layer_axis(axes):
-                tensors[name] = tensors[name].expand(
-                    max(layers, default=0) + 1, *tensors[name].shape
-                )
+                tensors[name] = tensors[name].expand(depth, *tensors[name].shape)
         apply = type(self).apply  # type: ignore[attr-defined]
         constants = {name: getattr(self, name) for name in declared.constants}
         if not declared.tells_generated:

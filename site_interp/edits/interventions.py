@@ -16,7 +16,7 @@ from torch import Tensor
 from site_interp.code_digest import is_built_in
 from site_interp.data.prompts import Template, TemplateLike, to_template
 from site_interp.edits.files import Record
-from site_interp.errors import ModelMismatchError, OptionError, require_flag
+from site_interp.errors import ModelMismatchError, OptionError, require_choice, require_flag
 from site_interp.models.architecture import input_device
 from site_interp.models.hook_points import Hook, activation_shape
 from site_interp.models.identity import ModelIdentity
@@ -63,9 +63,7 @@ def in_scope(scope: str, after: Int[np.ndarray, "..."]) -> Bool[np.ndarray, "...
 
 
 def require_scope(scope: object, owner: str) -> None:
-    if scope not in get_args(Scope):
-        scopes = ", ".join(get_args(Scope))
-        raise OptionError(f"{owner}: scope must be one of {scopes}, not {scope!r}.")
+    require_choice(f"{owner}: scope", scope, get_args(Scope))
 
 
 def require_intervention(value: object) -> None:
