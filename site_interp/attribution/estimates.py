@@ -81,7 +81,7 @@ def on_the_way(batch: Batch, points: int) -> Iterator[tuple[BatchPass, float]]:
 
 def summed_metric(one_pass: BatchPass, hooks: Sequence[Any]) -> Float[Tensor, ""]:
     """Run a pass under pinned `blending_hooks`, and return the sum of its runs' metrics."""
-    # Those hooks overwrite each MLP's output. Only an edit's hook could read it before them.
+    # Those hooks overwrite each MLP's output, but an edit's hook could read it before them.
     blocks = [] if one_pass.edit_hooks else one_pass.batch.model.blocks
     with one_pass.trimmed(), all_of(map(mlp_for_gradient_only, blocks)):
         return differentiable(one_pass.batch.metric(one_pass.outcome(hooks), one_pass.cases)).sum()

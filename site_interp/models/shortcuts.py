@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from site_interp.models.architecture import input_device, replaced_attribute
 from site_interp.models.linear_layers import gradient_only, linear, weight_of
+from site_interp.models.wrappers import has_hooks
 
 _MOST_HEADS = 0.7  # of a layer: with more, picking out their weights costs more than it saves
 _GIVES_TUPLES = "_site_interp_blocks_give_tuples"
@@ -95,7 +96,7 @@ def writing_only(
     `known(project)` returns a z that all the other heads have, and the projection of that z.
     """
     layer = block.attn.submodules["o"].original_component
-    if not _is_plain(layer) or heads.float().mean() > _MOST_HEADS:
+    if not _is_plain(layer) or has_hooks(layer) or heads.float().mean() > _MOST_HEADS:
         return nullcontext()
     weight = weight_of(layer)
 
@@ -111,21 +112,25 @@ def writing_only(
 
 
 def mlp_for_gradient_only(block: Any) -> AbstractContextManager[None]:
-    """Let an MLP's last layer give zeros with the right gradient. A hook must give the output."""
+    """Let an MLP's last layer give zeros with the right gradient. A hook must give the output.
+
+    Add that hook afterwards. An MLP that has hooks already runs whole, since they would read zeros.
+    """
     mlp = getattr(block, "mlp", None)
     if type(mlp) not in (MLPBridge, GatedMLPBridge) or block.hook_mlp_out is not mlp.hook_out:
         return nullcontext()
     layer = getattr(mlp.submodules.get("out"), "original_component", None)
-    if not _is_plain(layer):
+    if not _is_plain(layer) or has_hooks(*mlp.modules()):
         return nullcontext()
     return replaced_attribute(layer, "forward", partial(gradient_only, weight=weight_of(layer)))
 
 
 def _is_plain(layer: Any) -> bool:
-    """Tell whether this is an ordinary linear layer, on the CPU and in fp32."""
+    """Tell whether this is an ordinary linear layer that computes on the CPU and in fp32."""
     if type(layer) not in (nn.Linear, Conv1D) or type(layer.weight) is not nn.Parameter:
         return False
-    return layer.weight.is_cpu and layer.weight.dtype == torch.float32
+    is_fp32 = layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return layer.weight.is_cpu and is_fp32
 
 
 def mlp_only_at(

@@ -33,6 +33,14 @@ def test_every_hook_on_a_norm_or_an_mlp_acts_as_usual(name, monkeypatch):
     tiny.close(found, under_each_hook())
 
 
+def test_a_wrapper_stays_for_a_hook_before_its_backward_pass():
+    model = tiny.pair("llama").model
+    mlp = model.blocks[0].mlp.original_component
+    wrapper = mlp.up_proj
+    with wrapper.register_full_backward_pre_hook(lambda *_: None), without_idle_wrappers(model):
+        assert mlp.up_proj is wrapper
+
+
 def test_the_wrappers_are_back_after_an_error():
     model = tiny.pair("llama").model
     mlp = model.blocks[0].mlp.original_component
