@@ -25,7 +25,7 @@ from site_interp.attribution.batch_pass import (
 )
 from site_interp.attribution.sequences import Sequences
 from site_interp.edits.batch import TokenMap
-from site_interp.engine.cases import Case
+from site_interp.engine.cases import Case, chunks
 from site_interp.engine.rows import Variants
 from site_interp.engine.tree import NO_PATH, PrefixTree, tree_size
 from site_interp.models.hook_points import BLOCK_IN, NamedHook, hook_name
@@ -144,7 +144,7 @@ class Batch:
             size = widths[case] * len(sequences.of_case[case])
             by_width[widths[case] if needs_rows else None].append(_Run(run, case, size))
         for width, runs in by_width.items():
-            for some in _groups(runs, min(self._room, most_tokens or self._room)):
+            for some in chunks(runs, min(self._room, most_tokens or self._room)):
                 with self.tree.scratch():
                     yield from self._passes_of(some, sequences, paths, width, gradients)
 
@@ -201,17 +201,3 @@ class _Run(NamedTuple):
     case: int
     size: int
     """The number of the run's tokens after the shared start."""
-
-
-def _groups(runs: Sequence[_Run], room: int) -> Iterator[list[_Run]]:
-    """Cut runs, in order, into groups of at most `room` tokens. A larger run goes alone."""
-    group: list[_Run] = []
-    size = 0
-    for run in runs:
-        if group and size + run.size > room:
-            yield group
-            group = []
-            size = 0
-        group.append(run)
-        size += run.size
-    yield group

@@ -27,6 +27,7 @@ from site_interp.models.placement import dtype_name
 from site_interp.models.tokens import Prompter
 
 _REPAYS_PACKING = 500  # tokens of pairs
+_MOST_PAIRS = 128  # in one batch
 
 
 @dataclass(frozen=True)
@@ -121,10 +122,10 @@ class Experiment:
         """Return a new experiment on the same pairs, whose unpatched runs keep other values."""
         return dataclasses.replace(self, watch=watch, means={}, _held={}, **changes)
 
-    def sample(self, count: int, seed: int, purpose: str = "sample") -> "Experiment":
+    def sample(self, count: int, seed: int) -> "Experiment":
         """Return the experiment on up to `count` of its pairs, drawn at random."""
         total = len(self.cases)
-        return self.at(sorted(without_replacement(total, min(count, total), seed, purpose)))
+        return self.at(sorted(without_replacement(total, min(count, total), seed, "sample")))
 
     def batches(self) -> Iterator[Batch]:
         """Yield the pairs in batches. Asking for a batch ends the use of the one before it.
@@ -136,7 +137,7 @@ class Experiment:
         yield from self._batches_of(self.cases)
 
     def _batches_of(self, cases: Sequence[Case]) -> Iterator[Batch]:
-        for some in chunks(cases, self.batch_tokens):
+        for some in chunks(cases, self.batch_tokens, _MOST_PAIRS):
             key = (current_budget(), *map(id, some))
             if key not in self._held:
                 self._release()
@@ -161,7 +162,7 @@ class Experiment:
 
         The token budget decides how the pairs are batched, and never which they are.
         """
-        if len(chunks(self.cases, self.batch_tokens)) == 1:
+        if len(chunks(self.cases, self.batch_tokens, _MOST_PAIRS)) == 1:
             next(self.portions())  # one batch then serves every step
         total = len(self.cases)
         return self.at(without_replacement(total, min(total, size), seed, step)).portions()

@@ -1,7 +1,8 @@
 """A pair of prompts as tokens that are lined up. `task_cases.py` makes such cases of a task."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
 from site_interp.data.pairs import Pair, Pairs, Prompt, RandomTokens, TokenId, each_of, mentions_in
 from site_interp.data.parts import END, LineUp, Marks, common_length, line_up_pair
@@ -101,16 +102,27 @@ def require_names(cases: Iterable[Case]) -> None:
             raise TaskError(case.names_fault)
 
 
-def chunks(cases: Sequence[Case], tokens: int, most: int = 128) -> list[list[Case]]:
-    """Cut the cases, in order, into runs of about so many tokens. A larger case goes alone."""
-    found: list[list[Case]] = []
+class _HasSize(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+T = TypeVar("T", bound=_HasSize)
+
+
+def chunks(entries: Sequence[T], tokens: int, most: int | None = None) -> list[list[T]]:
+    """Cut entries, in order, into groups whose sizes add up to no more than `tokens`.
+
+    A larger entry goes alone. `most` limits the number of entries in a group.
+    """
+    found: list[list[T]] = []
     size = tokens
-    for case in cases:
-        if size + case.size > tokens or len(found[-1]) == most:
+    for entry in entries:
+        if size + entry.size > tokens or len(found[-1]) == most:
             found.append([])
             size = 0
-        found[-1].append(case)
-        size += case.size
+        found[-1].append(entry)
+        size += entry.size
     return found
 
 
@@ -144,12 +156,12 @@ class _Side(NamedTuple):
     endings: Endings
 
 
+@dataclass(frozen=True)
 class _Encoder:
-    def __init__(self, pairs: Pairs, prompter: Prompter, shared: bytes, whole: bool) -> None:
-        self.pairs = pairs
-        self.prompter = prompter
-        self.shared = shared
-        self.whole = whole
+    pairs: Pairs
+    prompter: Prompter
+    shared: bytes
+    whole: bool
 
     def case(self, number: int, with_wrong: bool) -> Case:
         pair = self.pairs[number]
