@@ -149,21 +149,19 @@ def evaluate_circuit(
         ),
     ):
         runs = run_circuits(model, experiment, wiring, circuits, "Testing the circuit")
-    rows = {name: runs.row(name) for name in ("circuit", "knocked out")}
-    for name in ("random circuit", "random knocked out") if draws else ():
-        rows[name] = runs.mean_row((name, draw) for draw in range(draws))
-    rows |= {"whole model": runs.row(WHOLE), "empty circuit": runs.row(EMPTY)}
+    alone = runs.row("circuit")
+    knocked_out = runs.row("knocked out")
     losses = [{"node": node, **runs.lost("circuit", node)} for node in left_out]
     by_loss = pd.DataFrame(losses, columns=["node", "lost", "error", "kl"])
     return CircuitResult(
         circuit=circuit,
-        faithfulness=rows["circuit"]["faithfulness"],
-        faithfulness_error=rows["circuit"]["error"],
-        kl=rows["circuit"]["kl"],
-        kl_error=rows["circuit"]["kl_error"],
-        knocked_out=rows["knocked out"]["faithfulness"],
-        knocked_out_error=rows["knocked out"]["error"],
-        tests=pd.DataFrame(rows).T.rename_axis("run").reset_index(),
+        faithfulness=alone["faithfulness"],
+        faithfulness_error=alone["error"],
+        kl=alone["kl"],
+        kl_error=alone["kl_error"],
+        knocked_out=knocked_out["faithfulness"],
+        knocked_out_error=knocked_out["error"],
+        tests=runs.tests("circuit", "circuit", draws),
         nodes=by_loss.sort_values("lost", ascending=False, ignore_index=True),
         running=_running(graph, int(kept.sum()), nodes, setup.ablation),
         metric=experiment.metric.name,

@@ -33,14 +33,7 @@ from site_interp.attribution.patching import blending_hooks
 from site_interp.attribution.positions import texts_of_parts
 from site_interp.attribution.ranking_fit import Gated, Gates, Schedule, fit_ranking
 from site_interp.attribution.result import example_frame
-from site_interp.attribution.runs import (
-    EMPTY,
-    WHOLE,
-    Runs,
-    keeps_behaviour,
-    sizes_up_to,
-    smallest_size,
-)
+from site_interp.attribution.runs import Runs, keeps_behaviour, sizes_up_to, smallest_size
 from site_interp.attribution.setup import Setup
 from site_interp.data.held_out import split_numbers
 from site_interp.data.prompts import without_replacement
@@ -131,7 +124,7 @@ def explain(
 
     left_out = ranked[count:]
     left_out = left_out[left_out["score"].abs() >= large]
-    tests = _tests_frame(test_runs, draws)
+    tests = test_runs.tests("explanation", "set", draws)
     own = tests.iloc[0]
     return Explanation(
         heads=heads,
@@ -284,14 +277,6 @@ def _tested(
         sets["random knocked out", draw] = ~sets["random set", draw]
     sets |= {group: set_of(heads[heads["group"] != group]) for group in heads["group"].unique()}
     return run_head_sets(experiment.model, experiment, sets, parts, "Testing")
-
-
-def _tests_frame(runs: Runs, draws: int) -> pd.DataFrame:
-    rows = {name: runs.row(name) for name in ("explanation", "knocked out")}
-    for name in ("random set", "random knocked out") if draws else ():
-        rows[name] = runs.mean_row((name, draw) for draw in range(draws))
-    rows |= {"whole model": runs.row(WHOLE), "empty set": runs.row(EMPTY)}
-    return pd.DataFrame(rows).T.rename_axis("run").reset_index()
 
 
 def _groups_frame(heads: pd.DataFrame, runs: Runs) -> pd.DataFrame:

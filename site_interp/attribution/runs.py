@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -86,6 +87,17 @@ class Runs:
             "kl_error": standard_error(kls),
             "metric": metric.mean().item(),
         }
+
+    def tests(self, name: str, kind: str, draws: int) -> pd.DataFrame:
+        """Return a row for the run `name`, and one for each of its controls.
+
+        `kind` is the word for what was kept running, such as `circuit`.
+        """
+        rows = {own: self.row(own) for own in (name, "knocked out")}
+        for random in (f"random {kind}", "random knocked out") if draws else ():
+            rows[random] = self.mean_row((random, draw) for draw in range(draws))
+        rows |= {"whole model": self.row(WHOLE), f"empty {kind}": self.row(EMPTY)}
+        return pd.DataFrame(rows).T.rename_axis("run").reset_index()
 
 
 def standard_error(values: Values) -> float:
