@@ -16,7 +16,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp import display
 from site_interp.attribution.attention_cells import CHANNELS, EDIT, by_cell, hooks_with_values
-from site_interp.attribution.behaviour import unpatched_runs, warn_if_all_zero, warn_if_unsuited
+from site_interp.attribution.behaviour import gradient_method, unpatched_runs, warn_if_all_zero
 from site_interp.attribution.estimates import over_pairs
 from site_interp.attribution.experiment import Experiment
 from site_interp.attribution.positions import texts_of_parts
@@ -26,7 +26,7 @@ from site_interp.data.heads import head_name
 from site_interp.data.parts import FIRST
 from site_interp.engine.attention_weights import has_sinks
 from site_interp.engine.jobs import running
-from site_interp.errors import OptionError, require_choice, require_count
+from site_interp.errors import OptionError, require_count
 
 POINTS = 3
 
@@ -129,11 +129,8 @@ def attribute_attention(
             run.
     """
     setup = Setup.of(options, "attribute_attention")
-    if method is None:
-        method = "gradient" if setup.ablation == "zero" else "integrated"
-    require_choice("method", method, ("integrated", "gradient"))
+    method = gradient_method(method, setup.ablation)
     require_count("points", points)
-    warn_if_unsuited(method, setup.ablation)
     if method == "gradient" and setup.metric == "kl" and setup.direction == "noising":
         raise OptionError("kl has no gradient at the clean run. Choose another method or metric.")
     with (

@@ -17,7 +17,7 @@ from site_interp.attribution.experiment import Experiment
 from site_interp.engine.metrics import require_finite
 from site_interp.engine.pair_metrics import behaviour
 from site_interp.engine.token_budget import within_memory
-from site_interp.errors import TaskError, TaskWarning
+from site_interp.errors import TaskError, TaskWarning, require_choice
 
 # The model shows a behaviour if the answer beats the wrong answer in the first share of the pairs.
 # Without wrong answers, the answer must be the likeliest token in the second share.
@@ -92,6 +92,15 @@ def warn_if_unsuited(method: str, ablation: str) -> None:
             "integrated shrinks all components at once, which the model's norms then undo. Its "
             "scores under zero ablation can be far off: use patch or gradient."
         )
+
+
+def gradient_method(method: str | None, ablation: str) -> str:
+    """Check a method that must read gradients, or else choose the one that suits the ablation."""
+    if method is None:
+        return "gradient" if ablation == "zero" else "integrated"
+    require_choice("method", method, ("integrated", "gradient"))
+    warn_if_unsuited(method, ablation)
+    return method
 
 
 def require_difference(experiment: Experiment) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.attribution.batch_pass import BatchPass, Key, Value, by_part
-from site_interp.attribution.behaviour import unpatched_runs, warn_if_all_zero, warn_if_unsuited
+from site_interp.attribution.behaviour import gradient_method, unpatched_runs, warn_if_all_zero
 from site_interp.attribution.circuit import EdgeScores
 from site_interp.attribution.circuit_origin import Origin
 from site_interp.attribution.edge_experiment import EMBEDDING, added_change, edge_experiment
@@ -28,7 +28,7 @@ from site_interp.data.edges import HEAD_READERS, Stop
 from site_interp.engine.jobs import running
 from site_interp.engine.metrics import kl, require_finite
 from site_interp.engine.token_budget import edge_tokens, within_memory
-from site_interp.errors import OptionError, require_choice, require_count
+from site_interp.errors import OptionError, require_count
 from site_interp.models.hook_points import BLOCK_IN, HEADS, MLP_OUT, NamedHook, hook_name
 from site_interp.models.linear_layers import matmul
 from site_interp.models.wiring import Given, Inputs, Stream, Wiring
@@ -63,11 +63,8 @@ def attribute_edges(
             run.
     """
     setup = Setup.of(options, "attribute_edges")
-    if method is None:
-        method = "gradient" if setup.ablation == "zero" else "integrated"
-    require_choice("method", method, ("integrated", "gradient"))
+    method = gradient_method(method, setup.ablation)
     require_count("points", points)
-    warn_if_unsuited(method, setup.ablation)
     with running(model, token_budget, progress), edge_experiment(model, pairs, setup) as made:
         experiment, wiring = made
         runs = unpatched_runs(model, experiment, check)
