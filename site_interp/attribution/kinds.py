@@ -12,7 +12,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformer_lens import head_detector
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.heads import KINDS, head_name
@@ -102,24 +101,14 @@ def _attention(
 ) -> Samples:
     """Return the attention that each token of a second half gives to each kind's target."""
     prompts = [start + half + half for half in halves]
-    second_half = len(start) + len(halves[0])
+    length = len(halves[0])
     found = []
-    # Every prompt repeats itself in the same way, so one set of targets serves them all.
-    shape = torch.tensor([[-1 - i for i in range(len(start))] + 2 * list(range(len(halves[0])))])
-    first = torch.zeros(shape.numel(), shape.numel()).index_fill(1, torch.tensor(0), 1)
-    targets = torch.stack(
-        [
-            head_detector.get_induction_head_detection_pattern(shape),
-            head_detector.get_previous_token_head_detection_pattern(shape),
-            head_detector.get_duplicate_token_head_detection_pattern(shape),
-            first,
-        ],
-        dim=-1,
-    )
     for token in attended(model, prompts, layers=layers, every_token=True):
         position = token.weights.shape[-1] - 1
-        if position >= second_half:
-            found.append(token.weights @ targets[position, : position + 1])
+        earlier = position - length  # the place of this token's first occurrence
+        if earlier >= len(start):
+            # The targets are those of induction, previous_token, duplicate_token and first_token.
+            found.append(token.weights[..., [earlier + 1, position - 1, earlier, 0]])
     return torch.stack(found)
 
 
@@ -158,14 +147,14 @@ def _direct_logits(
     block = model.blocks[layer]
     alone = torch.zeros(len(z) + 1, *z.shape[1:], dtype=z.dtype, device=z.device)
     alone[:-1, head] = z[:, head]
-    with_bias = through(model, [block.attn.o], alone.flatten(1)[None])
+    with_bias = through(model, block.attn.o, alone.flatten(1)[None])
     # Some blocks, such as Gemma's, norm what the heads write before they add it to the stream.
     norms = [block.ln1_post] if hasattr(block, "ln1_post") else []
     x = with_bias[:, :-1] - with_bias[:, -1:]
     for norm in (*norms, model.ln_final):
         has_weights = next(norm.parameters(), None) is not None  # OLMo's norms have none.
-        x = through(model, [norm], x) if has_weights else norm(x)
-    return through(model, [model.unembed], x)[0]
+        x = through(model, norm, x) if has_weights else norm(x)
+    return through(model, model.unembed, x)[0]
 
 
 def _stopped_at(model: TransformerBridge, tokens: Tensor, point: str) -> Tensor:

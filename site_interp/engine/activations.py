@@ -185,14 +185,12 @@ def written_by(
     The output projection is called instead of read, because its weight may be quantised.
     """
     both = torch.stack([z, torch.zeros_like(z)]).flatten(1).unsqueeze(0)
-    with_bias, bias = through(model, [model.blocks[layer].attn.o], both)[0].cpu().float()
+    with_bias, bias = through(model, model.blocks[layer].attn.o, both)[0].cpu().float()
     return with_bias - bias
 
 
 def through(
-    model: TransformerBridge, parts: list[nn.Module], x: Float[Tensor, "1 pos d_in"]
+    model: TransformerBridge, part: nn.Module, x: Float[Tensor, "1 pos d_in"]
 ) -> Float[Tensor, "1 pos d_out"]:
-    """Call parts of the model in turn, each on its own device."""
-    for part in parts:
-        x = part(x.to(execution_device(part), model_dtype(model)))
-    return x
+    """Call a part of the model, on that part's own device."""
+    return part(x.to(execution_device(part), model_dtype(model)))
