@@ -63,6 +63,13 @@ def has_stray_window(config: Any) -> bool:
     return not hasattr(modeling, "create_sliding_window_causal_mask")
 
 
+def has_joint_norm(attention: Any, kind: str, d_head: int) -> bool:
+    """Tell whether a bridge's attention norms all heads' queries (`q`) or keys (`k`) together."""
+    norm = getattr(attention.submodules.get(f"{kind}_norm"), "original_component", None)
+    weight = getattr(norm, "weight", None)
+    return weight is not None and weight.numel() > d_head
+
+
 def blocks_of(model: Any) -> nn.ModuleList:
     module = transformers_model(model)
     layers = head_shape(model)[0]

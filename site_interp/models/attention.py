@@ -7,8 +7,7 @@ own attention module, with torch's fused kernel. The module's projections are st
 `hook_q`, `hook_k`, `hook_v` and `hook_z` work as usual.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AttentionInterface
 
 from site_interp.models.architecture import replaced_attribute
+from site_interp.models.shortcuts import all_of
 from site_interp.models.wrappers import has_hooks
 
 _NAME = "site_interp_fused"
@@ -27,14 +27,10 @@ _MODULES = ("LlamaAttention", "MistralAttention", "MixtralAttention", "Qwen3Atte
 _SWITCHES = ("use_attn_result", "use_attn_in", "use_split_qkv_input")
 
 
-@contextmanager
-def fused_attention(model: TransformerBridge) -> Iterator[None]:
+def fused_attention(model: TransformerBridge) -> AbstractContextManager[None]:
     """Use fused attention where possible, for one pass with a 4D mask. Add the hooks first."""
-    with ExitStack() as stack:
-        for attention in filter(_can_fuse, (block.attn for block in model.blocks)):
-            forward = partial(_forward, attention)
-            stack.enter_context(replaced_attribute(attention, "forward", forward))
-        yield
+    fused = filter(_can_fuse, (block.attn for block in model.blocks))
+    return all_of(replaced_attribute(own, "forward", partial(_forward, own)) for own in fused)
 
 
 def _can_fuse(attention: Any) -> bool:

@@ -13,6 +13,7 @@ from site_interp.errors import ModelError
 from site_interp.models.architecture import input_device
 from site_interp.models.hook_points import hook_points, lock_of
 from site_interp.models.padding import watch_padding
+from site_interp.models.wrappers import has_hooks
 
 _LIBRARIES = {
     "site_interp",
@@ -78,11 +79,10 @@ def prepare(model: TransformerBridge) -> None:
 
 def foreign_hook(model: TransformerBridge) -> str | None:
     """Say where the user has left a TransformerLens hook or a torch hook, or return None."""
-    everywhere = torch.nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+    if has_hooks():  # with no module, it looks only at the global hooks
         return "on every torch module"
     for point in hook_points(model).values():
-        if point._forward_hooks or point._forward_pre_hooks or point._backward_hooks:
+        if has_hooks(point):
             return f"on {point.name}"
     for name, module in model.original_model.named_modules():
         tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)

@@ -12,7 +12,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.generalized_components import GatedMLPBridge, MLPBridge
 from transformers.pytorch_utils import Conv1D
 
-from site_interp.models.architecture import input_device, replaced_attribute
+from site_interp.models.architecture import has_joint_norm, input_device, replaced_attribute
 from site_interp.models.linear_layers import gradient_only, linear, weight_of
 from site_interp.models.wrappers import has_hooks
 
@@ -63,12 +63,7 @@ def projecting_only(
 
     It does so on a CPU, for plain layers. A GPU would lose more by the extra steps than it gains.
     """
-    parts = block.attn.submodules
-    norms_heads_together = any(
-        getattr(parts[name].original_component, "weight", torch.empty(0)).numel() > model.cfg.d_head
-        for name in {"q_norm", "k_norm"} & set(parts)
-        if parts[name].original_component is not None
-    )
+    norms_heads_together = any(has_joint_norm(block.attn, kind, model.cfg.d_head) for kind in "qk")
     if heads.float().mean() > _MOST_HEADS or norms_heads_together:
         return nullcontext()
 
@@ -83,6 +78,7 @@ def projecting_only(
             output[..., chosen, :] = found.unflatten(-1, (-1, model.cfg.d_head))
         return output.flatten(-2)
 
+    parts = block.attn.submodules
     layers = [getattr(parts.get(name), "original_component", None) for name in "qkv"]
     plain = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.is_cpu]
     return all_of(replaced_attribute(layer, "forward", partial(some, layer)) for layer in plain)

@@ -22,7 +22,7 @@ from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
 
 from site_interp.data.edges import HEAD_READERS, Graph, Stop
-from site_interp.models.architecture import replaced_attribute
+from site_interp.models.architecture import has_joint_norm, replaced_attribute
 from site_interp.models.bridges import model_dtype
 from site_interp.models.hook_points import NamedHook, hook_name, hook_points, hooked
 from site_interp.models.linear_layers import linear
@@ -63,7 +63,8 @@ class Wiring:
         self._norms_attention = self._has("ln1.hook_in")
         self.shares_norm = self._norms_attention and not self._has("ln2.hook_in")
         self._multiplier = getattr(self.blocks[0], "residual_contribution_scale", 1)
-        self._jointly_normed = {kind for kind in "qk" if self._has_joint_norm(kind)}
+        attention = self.blocks[0].attn
+        self._jointly_normed = {k for k in "qk" if has_joint_norm(attention, k, self.d_head)}
 
     def point(self, stop: Stop) -> str:
         """Return the hook point at which a stop's readers get their input."""
@@ -105,11 +106,9 @@ class Wiring:
                 return mixed.view_as(x)
             return by_head.reshape(x.shape)
 
-        hooks = [(self.point(stop), partial(at_stop, stop)) for stop in self.graph.stops]
-        return [
-            *hooks,
-            *((name, partial(at_projection, name)) for name in self.projection_points()),
-        ]
+        stops = [(self.point(stop), partial(at_stop, stop)) for stop in self.graph.stops]
+        projections = [(name, partial(at_projection, name)) for name in self.projection_points()]
+        return [*stops, *projections]
 
     def projection_points(self) -> list[str]:
         layers = range(self.graph.n_layers)
@@ -117,12 +116,8 @@ class Wiring:
 
     def projections(self, block: Any) -> list[tuple[Any, int]]:
         """Return a block's q, k, v and output projections, each with the width of its result."""
-        cfg = self.model.cfg
-        widths = [
-            self.graph.n_heads * self.d_head,
-            *[self._key_heads * self.d_head] * 2,
-            cfg.d_model,
-        ]
+        of_keys = self._key_heads * self.d_head
+        widths = [self.graph.n_heads * self.d_head, of_keys, of_keys, self.model.cfg.d_model]
         return [(block.attn.submodules[name], n) for name, n in zip("qkvo", widths, strict=True)]
 
     def project(self, layer: int, kind: str, heads: Heads, inputs: Inputs) -> Projected:
@@ -201,9 +196,8 @@ class Wiring:
             for layer, block in enumerate(self.blocks if group > 1 else []):
                 own = block.attn.original_component
                 stack.enter_context(replaced_attribute(own, "num_key_value_groups", 1))
-                if hasattr(
-                    block.attn, "qkv"
-                ):  # TransformerLens counts a fused layer's heads itself
+                # TransformerLens counts a fused layer's heads itself.
+                if hasattr(block.attn, "qkv"):
                     counted = block.attn.config, "n_key_value_heads", self.graph.n_heads
                     stack.enter_context(replaced_attribute(*counted))
                 hooks = [(self.projection_point(layer, kind), repeat) for kind in "kv"]
@@ -212,11 +206,6 @@ class Wiring:
 
     def _has(self, point: str) -> bool:
         return hook_name(0, point) in hook_points(self.model)
-
-    def _has_joint_norm(self, kind: str) -> bool:
-        norm = self.blocks[0].attn.submodules.get(f"{kind}_norm")
-        weight = getattr(getattr(norm, "original_component", None), "weight", None)
-        return weight is not None and weight.numel() > self.d_head
 
     def _normed(self, layer: int, x: Float[Tensor, "... d_model"]) -> Tensor:
         return self.blocks[layer].ln1.original_component(x) if self._norms_attention else x
