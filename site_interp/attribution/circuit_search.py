@@ -25,12 +25,7 @@ from site_interp.attribution.edge_experiment import edge_experiment
 from site_interp.attribution.edge_pass import EdgePass, cut_of
 from site_interp.attribution.edge_scores import mean_scores
 from site_interp.attribution.experiment import Experiment
-from site_interp.attribution.ranking_fit import (
-    Gated,
-    Gates,
-    Schedule,
-    fit_ranking,
-)
+from site_interp.attribution.ranking_fit import Gated, Gates, Schedule, fit_ranking
 from site_interp.attribution.runs import Runs, sizes_up_to, smallest_size
 from site_interp.attribution.setup import Setup
 from site_interp.data.held_out import split_numbers

@@ -80,19 +80,6 @@ class Cut:
         merges = not lists_kept
         lists_kept = lists_kept or 2 * int(np.count_nonzero(kept)) <= graph.n_edges
         listed = kept if lists_kept else graph.is_edge ^ kept
-        return cls._listing(graph, listed, lists_kept, may_skip, all_sources, device, merges)
-
-    @classmethod
-    def _listing(
-        cls,
-        graph: Graph,
-        listed: Edges,
-        lists_kept: bool,
-        may_skip: bool,
-        all_sources: bool,
-        device: torch.device,
-        merges: bool,
-    ) -> "Cut":
         is_used = np.asarray(listed.any(1) | all_sources)
         is_used[0] = True
         rows = np.flatnonzero(is_used)

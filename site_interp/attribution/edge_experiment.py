@@ -65,8 +65,7 @@ def added_change(one_pass: BatchPass, stop: Stop) -> Stream | None:
     if key not in batch.own.values and key not in batch.source:
         return None
     own = one_pass.own(key) if key in batch.own.values else 0
-    change = one_pass.replacement(key) - own
-    return change[:, 0] * one_pass.replaceable.on(change)[:, None]
+    return one_pass.where_replaceable(one_pass.replacement(key) - own)[:, 0]
 
 
 def _source_hooks(wiring: Wiring, one_pass: BatchPass, keep: Keep) -> list[NamedHook]:

@@ -2,8 +2,7 @@
 
 import functools
 import statistics
-import time
-from collections.abc import Callable
+import timeit
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,7 +86,7 @@ def _seconds_a_weight(device: torch.device, dtype: torch.dtype) -> tuple[float, 
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
 
     def seconds(rows: int) -> float:
-        return _least_time(lambda: layer(weight[:rows])[0, 0].item())
+        return min(timeit.repeat(lambda: layer(weight[:rows])[0, 0].item(), number=1, repeat=3))
 
     with fast_products(layer):
         rows = 128
@@ -96,12 +95,3 @@ def _seconds_a_weight(device: torch.device, dtype: torch.dtype) -> tuple[float, 
             rows = 2048
             many = seconds(rows)
     return one / width**2, many / rows / width**2
-
-
-def _least_time(job: Callable[[], object]) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    return min(times)

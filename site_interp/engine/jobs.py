@@ -10,10 +10,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from site_interp.edits.hooks import capture_hooks
 from site_interp.engine.prefix_check import check_shared_prefix
 from site_interp.engine.token_budget import budget_for, budgeted
-from site_interp.errors import (
-    ModelError,
-    OptionError,
-)
+from site_interp.errors import ModelError, OptionError
 from site_interp.models.architecture import head_shape
 from site_interp.models.bridges import check_adapters, frozen, plain_logits, require_bridge
 from site_interp.models.hook_points import HEADS, hook_name, hook_points, hooked, is_attached

@@ -25,14 +25,7 @@ from site_interp.data.prompts import Template, training_draws
 from site_interp.data.task import Task
 from site_interp.edits.edit import Edit
 from site_interp.engine.jobs import running
-from site_interp.engine.metrics import (
-    Metric,
-    nll,
-    readings,
-    row_of,
-    score_items,
-    values_of,
-)
+from site_interp.engine.metrics import Metric, nll, readings, row_of, score_items, values_of
 from site_interp.engine.optimize import Optimized, Params, optimize_hooks
 from site_interp.engine.questions import Item
 from site_interp.engine.rows import Prefilled, Reading, Row, Variants, prefilled

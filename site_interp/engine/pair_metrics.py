@@ -36,6 +36,13 @@ def logit_diff(
     return (logits.gather(1, targets[:, None]) - logits.gather(1, wrong[:, None]))[:, 0]
 
 
+_NAMED: dict[str, Metric] = {
+    "logit_diff": logit_diff,
+    "nll": nll,
+    "kl": kl,
+    "answer_diff": logit_diff,
+    "answer_nll": nll,
+}
 WHOLE_ANSWERS = ("answer_nll", "answer_diff")
 
 
@@ -53,13 +60,6 @@ class PairMetric:
     @classmethod
     def of(cls, metric: str | Metric | None, pair: Pair, prompter: Prompter) -> "PairMetric":
         """Find a metric by its name, and check that pairs like this one have what it reads."""
-        named: dict[str, tuple[Metric, int]] = {
-            "logit_diff": (logit_diff, 1),
-            "nll": (nll, -1),
-            "kl": (kl, -1),
-            "answer_diff": (logit_diff, 1),
-            "answer_nll": (nll, -1),
-        }
         has_wrong = pair.wrong is not None
         if metric is None:
             metric = "logit_diff" if has_wrong else "nll"
@@ -71,17 +71,16 @@ class PairMetric:
             )
         if metric == "later_years":
             return cls(_later_years(prompter), "later_years", 1)
-        if not (callable(metric) or (isinstance(metric, str) and metric in named)):
-            raise OptionError(f"metric must be {', '.join(named)} or a function; got {metric!r}.")
-        function, sign = (metric, 1) if callable(metric) else named[metric]
-        sign = -1 if function in (nll, kl) else sign
+        function = _NAMED.get(metric) if isinstance(metric, str) else metric
+        if not callable(function):
+            raise OptionError(f"metric must be {', '.join(_NAMED)} or a function; got {metric!r}.")
         require_form(function, ["wrong", "plain", "examples"])
         if takes(function, "wrong") and not has_wrong:
             raise OptionError(
                 f"The metric {metric_name(metric)} needs a column of wrong answers. "
                 "Add one, or use a metric that needs none, such as nll."
             )
-        return cls(function, metric_name(metric), sign)
+        return cls(function, metric_name(metric), -1 if function in (nll, kl) else 1)
 
     @property
     def reads_whole_answers(self) -> bool:

@@ -16,7 +16,6 @@ import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -32,7 +31,6 @@ from site_interp.models.hook_points import NamedHook, hooked
 from site_interp.models.tokens import Tokens
 
 Logits = Float[Tensor, "token vocab"]
-T = TypeVar("T")
 
 
 @dataclass(eq=False)

@@ -15,13 +15,7 @@ from site_interp.edits.edit import Edit
 from site_interp.edits.interventions import check_edits, template_of
 from site_interp.engine.jobs import running
 from site_interp.engine.lockstep import Problem, fit_problems, problem_history
-from site_interp.engine.metrics import (
-    TRIAL_ROWS,
-    Metric,
-    metric_name,
-    nll,
-    try_on_items,
-)
+from site_interp.engine.metrics import TRIAL_ROWS, Metric, metric_name, nll, try_on_items
 from site_interp.engine.optimize import Params, require_params
 from site_interp.engine.pair_items import pair_items, require_task_or_pairs, require_unset
 from site_interp.engine.questions import Questions, fit_record
