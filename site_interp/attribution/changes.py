@@ -3,7 +3,7 @@
 The changes lie in one tensor that autograd does not see, since stacking them anew at every stop
 would take most of a fit's time and memory. Their gradients are summed in a second such tensor. A
 reader's input is as large as the stream, and there are three for every head. So the backward pass
-computes the inputs again, and nothing of that size is kept for it.
+computes the inputs again. Only small inputs are kept for it, and only on a CPU.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from site_interp.attribution.cut import Readers
-from site_interp.attribution.weighted_sums import add_weighted_sums, weights_gradient
+from site_interp.attribution.weighted_sums import add_rows_gradient, weighted_sums, weights_gradient
 from site_interp.models.wiring import Given, Heads, Inputs, Stream, Wiring, Z
 
 Weights = Float[Tensor, "*cell reader source"]
+_KEPT_BYTES = 8_000_000  # of the inputs at one stop
 
 
 class Changes:
@@ -61,10 +62,10 @@ class Changes:
     def inputs(self, weights: Weights, start: Stream | Inputs) -> Inputs:
         rows = self.rows[: weights.shape[-1]]
         if weights.ndim == 3:
-            return torch.bmm(weights, rows.transpose(0, 1)).transpose(0, 1).contiguous().add_(start)
-        mixed = rows.new_empty(len(weights), *rows.shape[1:]).copy_(start)
-        add_weighted_sums(mixed.flatten(1), weights, rows.flatten(1))
-        return mixed
+            mixed = torch.bmm(weights, rows.transpose(0, 1)).transpose(0, 1).contiguous()
+        else:
+            mixed = weighted_sums(weights, rows.flatten(1)).view(-1, *rows.shape[1:])
+        return mixed.add_(start)
 
     def add_gradient(self, weights: Weights, gradient: Inputs) -> Weights:
         """Pass the gradient of some readers' inputs on to the changes. Return that of `weights`."""
@@ -74,7 +75,7 @@ class Changes:
         if weights.ndim == 3:
             summed.transpose(0, 1).baddbmm_(weights.mT, gradient.transpose(0, 1))
             return torch.bmm(gradient.transpose(0, 1), rows.permute(1, 2, 0))
-        add_weighted_sums(summed.flatten(1), weights.T, gradient.flatten(1))
+        add_rows_gradient(summed.flatten(1), weights, gradient.flatten(1))
         return weights_gradient(weights, rows.flatten(1), gradient.flatten(1))
 
 
@@ -147,6 +148,7 @@ class _Read(torch.autograd.Function):
         inputs = changes.inputs(weights, start)
         if not readers.kinds:
             return (inputs,)
+        ctx.inputs = inputs if inputs.is_cpu and inputs.nbytes <= _KEPT_BYTES else None
         parts = zip(readers.kinds, _by_kind(readers, inputs), strict=True)
         return tuple(changes.wiring.project(layer, *kind[:2], own) for kind, own in parts)
 
@@ -157,7 +159,9 @@ class _Read(torch.autograd.Function):
         ctx.place = None
         gradient = gradients[0]
         if readers.kinds:
-            gradient = changes.inputs(weights, start)  # which each kind's gradient overwrites
+            # This starts as the inputs, which each kind's gradient overwrites.
+            gradient = changes.inputs(weights, start) if ctx.inputs is None else ctx.inputs
+            ctx.inputs = None
             parts = zip(readers.kinds, _by_kind(readers, gradient), gradients, strict=True)
             for (kind, heads, _), own, after in parts:
                 own.copy_(changes.wiring.pull_back(layer, kind, heads, own, after))

@@ -22,9 +22,13 @@ with warnings.catch_warnings():  # torch says once, at the first use, that this 
     torch.ones(1, 1, device="cpu").to_sparse_csr()
 
 
-def add_weighted_sums(total: Sums, weights: Weights, rows: Rows) -> None:
-    """Add `weights @ rows` to `total`, in place."""
-    total.addmm_(weights.contiguous().to_sparse_csr() if _is_sparse(weights) else weights, rows)
+def weighted_sums(weights: Weights, rows: Rows) -> Sums:
+    return _sparse_sums(weights, rows) if _is_sparse(weights) else _dense(weights, rows)
+
+
+def add_rows_gradient(total: Rows, weights: Weights, gradient: Sums) -> None:
+    """Add the gradient of the rows to `total`, in place."""
+    total.addmm_(weights.T.to_sparse() if _is_sparse(weights) else weights.T, gradient)
 
 
 def weights_gradient(weights: Weights, rows: Rows, gradient: Sums) -> Weights:
@@ -37,6 +41,14 @@ def weights_gradient(weights: Weights, rows: Rows, gradient: Sums) -> Weights:
 def _is_sparse(weights: Weights) -> bool:
     is_usual = weights.is_cpu and weights.dtype == torch.float32
     return is_usual and bool(0 < weights.count_nonzero() <= _SPARSE * weights.numel())
+
+
+def _sparse_sums(weights: Weights, rows: Rows) -> Sums:
+    sums, terms = weights.nonzero().T.contiguous()
+    starts = torch.searchsorted(sums, torch.arange(len(weights)))
+    return torch.nn.functional.embedding_bag(
+        terms, rows, starts, mode="sum", per_sample_weights=weights[sums, terms]
+    )
 
 
 def _dense(a: Float[Tensor, "rows inner"], b: Float[Tensor, "inner columns"]) -> Tensor:

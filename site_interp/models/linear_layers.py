@@ -181,7 +181,8 @@ def gradient_only(x: Float[Tensor, "*rows d_in"], weight: Weight) -> Float[Tenso
 
 def _gradient(gradient: Float[Tensor, "*rows d_out"], weight: Weight) -> Tensor:
     """Take a gradient back through a weight that is not packed."""
-    if _ON_INTEL or _suits_torch(gradient) or not _has_onednn():
+    # GPT-2 stores its weights transposed, which suits oneDNN as well as a packed weight does.
+    if _ON_INTEL or _suits_torch(gradient, weight.T.is_contiguous()) or not _has_onednn():
         return gradient @ weight
     return product(gradient.contiguous(), weight.T)
 

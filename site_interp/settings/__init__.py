@@ -87,7 +87,9 @@ class Recipe:
     (answer), or all its tokens and the end of its line (line).
     """
     head_budget: int | None = None
-    """Choose exactly this many heads, each injected fully, in place of soft gates."""
+    """Choose exactly this many heads, each injected fully, in place of soft gates. Such a fit has
+    an optimiser schedule of its own, so it ignores betas, decay_after and stop_loss.
+    """
     tail: bool = False
     """Inject into generated tokens too, by a fitted share of each head's gate α. This has no effect
     when the loss is first_token.
