@@ -210,8 +210,9 @@ class ModelSource:
         self._key = key
 
     def _key_of(self, fingerprint: Fingerprint, stamp: str | None) -> str:
+        content, _ = fingerprint
         note = (self._folder.read("models", self._note_key) or {}) if stamp else {}
-        if note.get("content") == fingerprint.content:
+        if note.get("content") == content:
             return note["key"]
         return migrations.model_key(self._folder, self.name, fingerprint, stamp, note)
 

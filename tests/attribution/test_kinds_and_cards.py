@@ -162,7 +162,7 @@ def test_a_cards_cost_is_the_heads_exact_effect_under_any_options(model, task, o
 @pytest.mark.parametrize(
     ("total", "direct", "verdict"),
     [
-        (0.9, -0.1, "It acts through later heads"),
+        (0.9, -0.1, "acts through later heads"),
         (0.3, 2.0, "make up for its loss"),
         (-0.3, 0.8, "make up for its loss"),
         (0.0, 0.8, "no effect alone.*make up for its loss"),
