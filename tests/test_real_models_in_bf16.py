@@ -53,6 +53,7 @@ def test_a_sources_edges_add_up_to_its_score(smol, found):
     assert torch.dist(by_source, found.scores.flatten()) < 0.2 * found.scores.norm()
 
 
+@pytest.mark.extra
 def test_a_circuit_is_found_and_tested(smol):
     circuit = si.find_circuit(smol, PAIRS[:1], size=20, steps=1, **QUIET)
     result = si.evaluate_circuit(smol, PAIRS[1:], circuit, draws=0, by_node=False, progress=False)

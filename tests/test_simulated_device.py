@@ -6,10 +6,21 @@ import pytest
 
 
 @pytest.mark.slow
-def test_the_device_tests_pass_on_the_simulated_device():
+@pytest.mark.parametrize("marks", ["not extra", pytest.param("extra", marks=pytest.mark.extra)])
+def test_the_device_tests_pass_on_the_simulated_device(marks):
     """In a process of their own, since a device cannot be taken out of torch again."""
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/devices"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "-m",
+            marks,
+            "tests/devices",
+        ],
         env=os.environ | {"SITE_INTERP_TEST_DEVICE": "simulated"},
         cwd=os.path.dirname(os.path.dirname(__file__)),
         capture_output=True,

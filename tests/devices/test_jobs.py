@@ -177,6 +177,7 @@ def test_a_model_that_is_small_for_its_device_loads_in_float32(tmp_path):
     assert si.load_model(tmp_path, device=tiny.DEVICE).original_model.dtype == torch.float32
 
 
+@pytest.mark.extra
 def test_a_whole_study_runs_in_the_checkpoints_dtype_and_keeps_it(tmp_path, capsys, small_device):
     tiny.plain_model().bfloat16().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
