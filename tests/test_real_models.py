@@ -23,6 +23,7 @@ def smol():
     return si.load_model(NAME, device="cpu")
 
 
+@pytest.mark.extra
 def test_smollm2_matches_the_reference_and_learns_a_task(smol):
     plain = tf.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     reference, task = (

@@ -112,7 +112,7 @@ def mlp_for_gradient_only(block: Any) -> AbstractContextManager[None]:
 
     Add that hook afterwards. An MLP that has hooks already runs whole, since they would read zeros.
     """
-    mlp = getattr(block, "mlp", None)
+    mlp: Any = getattr(block, "mlp", None)
     if type(mlp) not in (MLPBridge, GatedMLPBridge) or block.hook_mlp_out is not mlp.hook_out:
         return nullcontext()
     layer = getattr(mlp.submodules.get("out"), "original_component", None)

@@ -146,6 +146,7 @@ def test_reproduce_prints_our_figures_beside_the_papers_and_resumes(
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_the_figure_by_size_has_each_model_and_the_paper(
     model_folder, tmp_path, capsys, monkeypatch
 ):

@@ -101,6 +101,7 @@ def test_evaluate_takes_a_scorer(model, capsys):
     ],
     ids=lambda command: command[0],
 )
+@pytest.mark.extra
 def test_studies_and_sweeps_take_the_recipe(model, command):
     options = [*QUICK, "--batch-size=2", "--limit=2", "--formats", "html"]
     if command[0] == "study":
@@ -119,6 +120,7 @@ def test_studies_and_sweeps_take_the_recipe(model, command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tuned_recipe", "labelling", "alpha_by_recipe", "alternatives"])
+@pytest.mark.extra
 def test_the_recipes_scripts_write_their_tables(model, name, monkeypatch):
     tiny.cut_recipes(monkeypatch)
     options = [model, "--tasks", "mine.csv", "--limit=3", "--formats", "html"]

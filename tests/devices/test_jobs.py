@@ -160,6 +160,7 @@ def test_a_job_gives_what_it_gives_on_the_cpu(name, model, task):
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name != "llama"])
+@pytest.mark.extra
 def test_each_architecture_fits_and_attributes(name, task):
     for job in (JOBS["fit"], JOBS["integrated"]):
         assert_same(job(tiny.pair(name).model, task), job(on_cpu(name), task))

@@ -203,6 +203,7 @@ def test_a_kind_has_one_colour_on_every_map():
     assert colours[0] == colours[1]
 
 
+@pytest.mark.extra
 def test_the_ioi_notebook_runs(kernel, model_folder, tmp_path):
     notebook = nbformat.read(NOTEBOOK.with_name("ioi_heads.ipynb"), 4)
     notebook.cells[

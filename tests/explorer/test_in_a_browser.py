@@ -128,6 +128,7 @@ def follow_a_failed_transfer(page, cell):
     expect(cell).not_to_contain_text("Working", timeout=WAIT)
 
 
+@pytest.mark.extra
 def test_clicks_work_and_the_figures_survive_a_reload(address, browser, tmp_path):
     with browser.new_page(viewport={"width": 1400, "height": 4500}) as page:
         page.set_default_timeout(WAIT)

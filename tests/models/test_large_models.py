@@ -115,7 +115,7 @@ def needs(count):
     "places",
     [
         ("cpu", "disk"),
-        ("disk", "cpu"),
+        pytest.param(("disk", "cpu"), marks=pytest.mark.extra),
         pytest.param((0, "cpu"), marks=needs(1)),
         pytest.param((0, 1), marks=needs(2)),
     ],
@@ -164,6 +164,7 @@ def test_cuda_stays_near_the_cpu(model_folder, task, dtype):
     assert mine.history["loss"][1] == pytest.approx(exact.history["loss"][1], rel=tolerance)
 
 
+@pytest.mark.extra
 def test_the_commands_take_a_device_map_and_nf4(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     folder = paper_models.save("Gemma-3-4B-pt", tmp_path / "model")

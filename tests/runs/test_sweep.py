@@ -319,6 +319,7 @@ def on_ray(models, tmp_path_factory):
     return SimpleNamespace(folder=folder, ended=ended, left=left, **seen)
 
 
+@pytest.mark.extra
 def test_a_sweep_on_a_local_ray_gives_the_results_of_one_without(on_ray, whole, models):
     run = on_ray.folder / "run"
     fits, evaluations = (list(run.glob(f"{kind}/[!.]*")) for kind in ("fits", "evaluations"))
@@ -333,11 +334,13 @@ def test_a_sweep_on_a_local_ray_gives_the_results_of_one_without(on_ray, whole, 
     assert_same(on_ray.folder, whole)
 
 
+@pytest.mark.extra
 def test_a_local_ray_reports_a_model_that_fails_and_leaves_no_files(on_ray):
     assert on_ray.ended.returncode == 3 and "absent: Cannot load the model" in on_ray.ended.stderr
     assert not on_ray.left  # of workers that were killed
 
 
+@pytest.mark.extra
 def test_a_local_ray_listens_on_loopback_though_ray_was_imported_first(on_ray):
     assert {ip.removeprefix("::ffff:") for ip in on_ray.listening} == {"127.0.0.1"}
     assert on_ray.mode == "token" and on_ray.restored
