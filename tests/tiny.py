@@ -11,6 +11,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import site_interp as si
+from site_interp.models.hook_points import hooked
 from site_interp.models.loading import to_bridge
 from tests.reference import Reference
 
@@ -123,6 +124,16 @@ def random_injection(model, seed=0):
     return si.Injection(
         torch.randn(shape, generator=generator), torch.rand(shape[:2], generator=generator)
     )
+
+
+def heads_under_each_hook(model, points, prompts):
+    """Return the heads' outputs, with the activation at each of these points halved in turn."""
+    si.capture_heads(model, prompts)  # the checks of a model's first job must run without a hook
+    results = []
+    for point in points:
+        with hooked(model, [(point, lambda x, hook: 0.5 * x)]):
+            results.append(si.capture_heads(model, prompts))
+    return torch.stack(results)
 
 
 def close(actual, expected, tolerance=2e-4):

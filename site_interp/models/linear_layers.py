@@ -117,19 +117,21 @@ def packed_weights(model: nn.Module, in_half: bool = False) -> Iterator[None]:
     layers = []
     for layer in model.modules():
         if getattr(vars(layer).get("forward"), "func", None) is _forward:
-            room -= weight_of(layer).numel() * (4 if in_half else weight_of(layer).itemsize)
+            room -= matrix_view(layer).numel() * (4 if in_half else matrix_view(layer).itemsize)
             if room >= 0 and _PACKED not in vars(layer):
                 layers.append(layer)
     with ExitStack() as stack:
         with ThreadPoolExecutor(2) as threads:  # the routine for 16 bits uses only one core
-            copies = threads.map(_in_half, layers) if in_half else map(pack, map(weight_of, layers))
+            copies = (
+                threads.map(_in_half, layers) if in_half else map(pack, map(matrix_view, layers))
+            )
             for layer, packed in zip(layers, copies, strict=True):
                 stack.enter_context(replaced_attribute(layer, _PACKED, packed))
         yield
 
 
 def _in_half(layer: Any) -> Weight | TwoWays:
-    weight, bias = weight_of(layer).detach(), layer.bias
+    weight, bias = matrix_view(layer).detach(), layer.bias
     if weight.dtype == torch.bfloat16:
         forward = partial(product, weight=pack(weight), bias=bias)
         return TwoWays(forward, partial(product, weight=pack(weight.T)))
@@ -192,7 +194,8 @@ def _suits_any_onednn(weight: Weight) -> bool:
     return is_large and weight.is_cpu and _HAS_AVX512 and _has_onednn()
 
 
-def weight_of(layer: Any) -> Weight:
+def matrix_view(layer: Any) -> Weight:
+    """Return a plain layer's weight as [d_out, d_in], without a copy."""
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
@@ -202,7 +205,7 @@ def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows
     trains = own.requires_grad or (bias is not None and bias.requires_grad)
     if not usual or trains or _is_transformed():
         return type(layer).forward(layer, x)
-    weight = own.T if type(layer) is Conv1D else own
+    weight = matrix_view(layer)
     packed = vars(layer).get(_PACKED, weight)
     in_half = isinstance(packed, TwoWays)
     if not in_half and _suits_torch(x, is_packed=packed is not weight):

@@ -13,7 +13,7 @@ from transformer_lens.model_bridge.generalized_components import GatedMLPBridge,
 from transformers.pytorch_utils import Conv1D
 
 from site_interp.models.architecture import has_joint_norm, input_device, replaced_attribute
-from site_interp.models.linear_layers import gradient_only, linear, weight_of
+from site_interp.models.linear_layers import gradient_only, linear, matrix_view
 from site_interp.models.wrappers import has_hooks
 
 _MOST_HEADS = 0.7  # of a layer: with more, picking out their weights costs more than it saves
@@ -94,7 +94,7 @@ def writing_only(
     layer = block.attn.submodules["o"].original_component
     if not _is_plain(layer) or has_hooks(layer) or heads.float().mean() > _MOST_HEADS:
         return nullcontext()
-    weight = weight_of(layer)
+    weight = matrix_view(layer)
 
     def some(x: Tensor) -> Tensor:
         z, output = known(partial(linear, weight=weight, bias=layer.bias))
@@ -118,7 +118,7 @@ def mlp_for_gradient_only(block: Any) -> AbstractContextManager[None]:
     layer = getattr(mlp.submodules.get("out"), "original_component", None)
     if not _is_plain(layer) or has_hooks(*mlp.modules()):
         return nullcontext()
-    return replaced_attribute(layer, "forward", partial(gradient_only, weight=weight_of(layer)))
+    return replaced_attribute(layer, "forward", partial(gradient_only, weight=matrix_view(layer)))
 
 
 def _is_plain(layer: Any) -> bool:

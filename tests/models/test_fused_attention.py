@@ -5,7 +5,7 @@ import torch
 
 import site_interp as si
 from site_interp.models import attention
-from site_interp.models.hook_points import hook_points, hooked
+from site_interp.models.hook_points import hook_points
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="it is used on a CPU alone")
@@ -38,14 +38,6 @@ def test_every_hook_within_attention_acts_as_without_it(name, monkeypatch):
     points = [point for point in points if not point.endswith(switched_off)]
     assert "blocks.0.attn.hook_pattern" in points
 
-    def under_each_hook():
-        results = []
-        for point in points:
-            with hooked(model, [(point, lambda x, hook: 0.5 * x)]):
-                results.append(si.capture_heads(model, PROMPTS))
-        return torch.stack(results)
-
-    si.capture_heads(model, PROMPTS)
-    found = under_each_hook()
+    found = tiny.heads_under_each_hook(model, points, PROMPTS)
     monkeypatch.setattr(attention, "_MODULES", ())
-    tiny.close(found, under_each_hook())
+    tiny.close(found, tiny.heads_under_each_hook(model, points, PROMPTS))

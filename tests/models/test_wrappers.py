@@ -5,8 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-import site_interp as si
-from site_interp.models.hook_points import hook_points, hooked
+from site_interp.models.hook_points import hook_points
 from site_interp.models.wrappers import without_idle_wrappers
 from tests import tiny
 
@@ -20,17 +19,9 @@ def test_every_hook_on_a_norm_or_an_mlp_acts_as_usual(name, monkeypatch):
     points = [p for p in hook_points(model) if p.startswith(("blocks.0.mlp.", "blocks.0.ln"))]
     assert {"blocks.0.mlp.out.hook_in", "blocks.0.ln1.hook_scale"} <= set(points)
 
-    def under_each_hook():
-        results = []
-        for point in points:
-            with hooked(model, [(point, lambda x, hook: 0.5 * x)]):
-                results.append(si.capture_heads(model, PROMPTS))
-        return torch.stack(results)
-
-    si.capture_heads(model, PROMPTS)
-    found = under_each_hook()
+    found = tiny.heads_under_each_hook(model, points, PROMPTS)
     monkeypatch.setattr("site_interp.engine.tree.without_idle_wrappers", lambda _: nullcontext())
-    tiny.close(found, under_each_hook())
+    tiny.close(found, tiny.heads_under_each_hook(model, points, PROMPTS))
 
 
 def test_a_wrapper_stays_for_a_hook_before_its_backward_pass():
