@@ -9,7 +9,8 @@ import torch
 
 from site_interp.engine import lockstep, optimize
 from site_interp.methods import site
-from site_interp.models.linear_layers import fast_products, packed_weights
+from site_interp.models.linear_layers import fast_products
+from site_interp.models.packing import packed_weights
 
 STAGES = {
     "embeddings": (site, "task_embeddings"),

@@ -130,6 +130,19 @@ class BatchPass:
         values = self.batch.source[key]
         return values[self._source_rows.on(values)]
 
+    def projected(self, layer: int, project: Callable[[Value], Tensor]) -> Value:
+        """Return a layer's output projection of the replacement of its z, in each cell.
+
+        The batch keeps it for later passes, so `project` must always be the same function.
+        """
+        source = self.batch.source
+        if (layer, HEADS) not in source:
+            return project(self.replacement((layer, HEADS)))[:, None]
+        key = layer, "projected heads"
+        if key not in source:
+            source[key] = project(source[layer, HEADS])[:, None]
+        return self.replacement(key)
+
     @cached_property
     def read_cells(self) -> Int[Tensor, " read"]:
         """`read`, on the model's device."""

@@ -1,6 +1,7 @@
 """Testing circuits: how much of the behaviour they keep, and how much is lost without them."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from site_interp.attribution.edge_pass import cut_of, edge_passes
 from site_interp.attribution.experiment import Experiment
 from site_interp.attribution.result import example_frame
 from site_interp.attribution.runs import EMPTY, WHOLE, Runs, metric_and_kl
+from site_interp.attribution.setup import Setup
 from site_interp.data.edges import INPUT, Graph
 from site_interp.data.prompts import without_replacement
 from site_interp.engine.jobs import running
@@ -30,6 +32,7 @@ from site_interp.progress import progress_bar
 
 Circuits = Mapping[Any, Callable[[], Edges]]
 """Circuits by name. Each is made when it is needed, so that they are not all held at once."""
+RANDOM_DRAWS = 3
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
 """The circuit sizes at which MIB tests a ranking, as shares of all the edges."""
 _REPLACED_BY = {
@@ -101,7 +104,7 @@ def evaluate_circuit(
     pairs: Any,
     circuit: Circuit,
     *,
-    draws: int = 3,
+    draws: int = RANDOM_DRAWS,
     by_node: bool = True,
     token_budget: int | None = None,
     progress: bool = True,
@@ -131,24 +134,37 @@ def evaluate_circuit(
     circuit = circuit.on(model, allow_other_model=options.get("allow_other_model", allowed))
     assert circuit.origin is not None
     setup = circuit.origin.setup_for(pairs, options, "evaluate_circuit")
-    graph = circuit.origin.graph
+    with running(model, token_budget, progress), held_out_edges(model, pairs, setup) as made:
+        return circuit_tests(*made, circuit, setup.seed, draws, by_node)
+
+
+def held_out_edges(
+    model: TransformerBridge, pairs: Any, setup: Setup
+) -> AbstractContextManager[tuple[Experiment, Wiring]]:
+    """Make the experiment in which circuits are tested. Use it inside `running`."""
+    return edge_experiment(model, pairs, setup, held_out=True, reads_all_logits=True)
+
+
+def circuit_tests(
+    experiment: Experiment,
+    wiring: Wiring,
+    circuit: Circuit,
+    seed: int,
+    draws: int = RANDOM_DRAWS,
+    by_node: bool = False,
+) -> CircuitResult:
+    """Run the tests of `evaluate_circuit` in an experiment."""
+    graph = wiring.graph
     kept = circuit.kept(graph).numpy()
     nodes = [node for node, row in graph.sources.items() if kept[row].any()]
     left_out = nodes[::-1] if by_node else []  # the last first, so that runs can start late
-    randoms = [_random_like(circuit, graph, setup.seed, draw) for draw in range(draws)]
+    randoms = [_random_like(circuit, graph, seed, draw) for draw in range(draws)]
     circuits: dict[Any, Any] = {"knocked out": kept.__invert__}
     circuits |= {("random knocked out", i): own.__invert__ for i, own in enumerate(randoms)}
     circuits |= {("random circuit", i): own.copy for i, own in enumerate(randoms)}
     circuits["circuit"] = kept.copy
     circuits |= {node: partial(without_source, kept, graph.sources[node]) for node in left_out}
-    with (
-        running(model, token_budget, progress),
-        edge_experiment(model, pairs, setup, held_out=True, reads_all_logits=True) as (
-            experiment,
-            wiring,
-        ),
-    ):
-        runs = run_circuits(model, experiment, wiring, circuits, "Testing the circuit")
+    runs = run_circuits(experiment.model, experiment, wiring, circuits, "Testing the circuit")
     alone = runs.row("circuit")
     knocked_out = runs.row("knocked out")
     losses = [{"node": node, **runs.lost("circuit", node)} for node in left_out]
@@ -163,7 +179,7 @@ def evaluate_circuit(
         knocked_out_error=knocked_out["error"],
         tests=runs.tests("circuit", "circuit", draws),
         nodes=by_loss.sort_values("lost", ascending=False, ignore_index=True),
-        running=_running(graph, int(kept.sum()), nodes, setup.ablation),
+        running=_running(graph, int(kept.sum()), nodes, experiment.ablation),
         metric=experiment.metric.name,
         n=runs.n,
         examples=example_frame(experiment.cases[:1], experiment.prompter),
@@ -186,19 +202,29 @@ def edge_curve(
     sizes = sorted({int(share * graph.n_edges) for share in SHARES}) if ks is None else list(ks)
     for size in sizes:
         require_size("Each of ks", size, graph, minimum=0)
+    with held_out_edges(model, pairs, setup) as made:
+        return curve_at(*made, ranking, sizes, setup.seed, draws)
+
+
+def curve_at(
+    experiment: Experiment,
+    wiring: Wiring,
+    ranking: EdgeScores,
+    sizes: Sequence[int],
+    seed: int,
+    draws: int = 0,
+) -> pd.DataFrame:
+    """Return a row for the ranking's circuit of each size, as `faithfulness` does."""
+    graph = wiring.graph
     orders = [ranking.order]
     for draw in range(draws):
-        orders.append(_random_edges(graph, max(sizes, default=0), setup.seed, draw))
+        orders.append(_random_edges(graph, max(sizes, default=0), seed, draw))
     circuits = {
         (size, number): partial(kept_of, graph, order[:size])
         for size in sizes
         for number, order in enumerate(orders)
     }
-    with edge_experiment(model, pairs, setup, held_out=True, reads_all_logits=True) as (
-        experiment,
-        wiring,
-    ):
-        runs = run_circuits(model, experiment, wiring, circuits, "Faithfulness")
+    runs = run_circuits(experiment.model, experiment, wiring, circuits, "Faithfulness")
     rows = []
     for size in sizes:
         rows.append({"k": size, **runs.row((size, 0))})

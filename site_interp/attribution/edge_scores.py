@@ -98,23 +98,31 @@ def mean_scores(
                 groups = list(_groups(one_pass, part_of, most_tokens))
                 for share in shares:
                     point = _point(one_pass, wiring, share)
-                    for part, cells in groups:
-                        _add_scores(summed[part], one_pass, wiring, point, cells)
+                    for group in groups:
+                        _add_scores(summed, one_pass, wiring, point, group)
                 bar.update(len(one_pass.cases))
             total += summed.cpu()
     mean = total * experiment.direction / (len(experiment.cases) * len(shares))
     return require_finite(mean + 0.0)  # adding 0.0 turns −0 into 0
 
 
-def _groups(
-    one_pass: BatchPass, part_of: Int[np.ndarray, " token"], most: int
-) -> Iterator[tuple[int, Int[Tensor, " cell"]]]:
-    """Yield the cells that can be replaced, part by part, and at most so many at a time."""
+class _Group(NamedTuple):
+    """Some cells of a pass, sorted by their parts."""
+
+    cells: Int[Tensor, " cell"]
+    spans: dict[int, slice]
+    """Where each part's cells lie among them."""
+
+
+def _groups(one_pass: BatchPass, part_of: Int[np.ndarray, " token"], most: int) -> Iterator[_Group]:
+    """Yield the cells that can be replaced, at most so many at a time."""
     cells = np.flatnonzero(one_pass.replaceable.tensor[: one_pass.forward.layout.count])
-    parts = part_of[one_pass.token[cells]]
-    for part in np.unique(parts):
-        own = torch.from_numpy(cells[parts == part]).to(one_pass.batch.tree.device)
-        yield from ((part, some) for some in own.split(most))
+    cells = cells[part_of[one_pass.token[cells]].argsort(kind="stable")]
+    for first in range(0, len(cells), most):
+        some = cells[first : first + most]
+        parts = part_of[one_pass.token[some]]
+        spans = {part: slice(*parts.searchsorted([part, part + 1])) for part in np.unique(parts)}
+        yield _Group(torch.from_numpy(some).to(one_pass.batch.tree.device), spans)
 
 
 class _Point(NamedTuple):
@@ -177,13 +185,14 @@ def _change(one_pass: BatchPass, key: Key) -> Value:
 
 
 def _add_scores(
-    scores: Float[Tensor, "source reader"],
+    scores: Float[Tensor, "part source reader"],
     one_pass: BatchPass,
     wiring: Wiring,
     point: _Point,
-    cells: Int[Tensor, " cell"],
+    group: _Group,
 ) -> None:
-    changes = scores.new_empty(len(scores), len(cells), wiring.model.cfg.d_model)
+    cells = group.cells
+    changes = scores.new_empty(scores.shape[1], len(cells), wiring.model.cfg.d_model)
     changes[0] = _at(_change(one_pass, EMBEDDING), cells)[:, 0]
     by_layer = changes[1:].unflatten(0, (wiring.graph.n_layers, -1))
     for layer, rows in enumerate(by_layer):
@@ -192,11 +201,15 @@ def _add_scores(
         if wiring.norms_heads:
             rows[:-1] = _through_norm(wiring, layer, _at(point.z[layer], cells), rows[:-1])
     for stop in wiring.graph.stops:
-        gradient = _gradient_at(stop, wiring, point, cells).to(changes).flatten(1)
-        products = matmul(gradient, changes[: stop.n_sources].flatten(1).T)
-        scores[: stop.n_sources, stop.readers] += products.T
-        if (added := added_change(one_pass, stop)) is not None:
-            scores[0, stop.readers] += gradient @ _at(added, cells).to(gradient).flatten()
+        gradients = _gradient_at(stop, wiring, point, cells).to(changes)
+        added = added_change(one_pass, stop)
+        for part, span in group.spans.items():
+            gradient = gradients[:, span].flatten(1)
+            products = matmul(gradient, changes[: stop.n_sources, span].flatten(1).T)
+            scores[part, : stop.n_sources, stop.readers] += products.T
+            if added is not None:
+                of_edits = _at(added, cells[span]).to(gradient).flatten()
+                scores[part, 0, stop.readers] += gradient @ of_edits
 
 
 def _at(x: Tensor, cells: Int[Tensor, " cell"]) -> Tensor:

@@ -22,7 +22,7 @@ from site_interp.engine.pair_metrics import PairMetric, logit_diff
 from site_interp.engine.token_budget import batch_tokens, current_budget
 from site_interp.models.bridges import model_dtype
 from site_interp.models.hook_points import BLOCK_IN, NamedHook
-from site_interp.models.linear_layers import packed_weights
+from site_interp.models.packing import packed_weights
 from site_interp.models.placement import dtype_name
 from site_interp.models.tokens import Prompter
 

@@ -4,13 +4,14 @@ A run leaves out all that cannot change its result:
 
 - It starts at the first block in which it differs from the run before it. The runs are sorted so
   that neighbours agree in as many blocks as possible, and the first one follows the unpatched run.
+- In the first block that a run changes, the heads give what they gave in the unpatched run.
 - A head that is replaced at every token needs no query, key or value, and its replacement goes
-  through the output projection only once.
+  through the output projection only once. An MLP that is replaced at every token is not run.
 - After the last head that still reads the prompt, MLPs run only at the tokens that a metric reads.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -100,7 +101,7 @@ def patched(
     replaces_all_tokens = bool((batch.source_rows[batch.may_differ] >= 0).all())
     may_skip = replaces_all_tokens and not batch.experiment.runs_whole
     present = np.unique(groups[batch.may_differ])
-    live = ~masks[:, present, :, :-1].all(1) | (not may_skip)
+    live = ~masks[:, present].all(1) | (not may_skip)
     n_cases = len(batch.cases)
     n_layers = batch.model.cfg.n_layers
     # More runs at once would be no quicker, and all their keys and values would be held.
@@ -112,14 +113,17 @@ def patched(
     found: dict[tuple[int, int], Tensor] = {}
     for members, block, next_block in chain:
         used = masks[members].any(1).any(0)
+        known = [] if used[:block].any() or batch.experiment.runs_whole else [block]
         # Run r is case r % n_cases under member r // n_cases.
         runs = list(range(n_cases)) * len(members)
         for one_pass in batch.passes(runs, most_tokens=most_tokens):
             variants = members[one_pass.run // n_cases]
-            hooks = blending_hooks(one_pass, masks[variants, groups[one_pass.token]], used=used)
+            hooks = [_unpatched_heads(one_pass, layer) for layer in known]
+            hooks += blending_hooks(one_pass, masks[variants, groups[one_pass.token]], used=used)
             is_last = (variants == members[-1]).numpy()
             before = _keeping(one_pass, inputs, keys[block + 1 : next_block + 1], is_last)
-            with _computing_only(one_pass, live[variants.unique()].any(0), block, next_block):
+            needed = live[variants.unique()].any(0)
+            with _computing_only(one_pass, needed, known, block, next_block):
                 outcome = outcome_from(block, one_pass, hooks, inputs, before)
             if one_pass.cases:
                 values = (read or batch.metric)(outcome, one_pass.cases).cpu().double()
@@ -164,25 +168,38 @@ def _keeping(
     return [(hook_name(*key), partial(keep, key)) for key in keys]
 
 
-def _computing_only(
-    one_pass: BatchPass, live: Bool[Tensor, "layer head"], first: int, next_start: int
-) -> AbstractContextManager[None]:
-    """Return a context in which only the `live` heads read the prompt.
+def _unpatched_heads(one_pass: BatchPass, layer: int) -> NamedHook:
+    """Return a hook that gives a layer's heads their z in the unpatched run."""
+    return hook_name(layer, HEADS), lambda z, hook: one_pass.own((layer, HEADS)).view_as(z)
 
-    The next run needs the input of the block `next_start` at every token.
+
+def _computing_only(
+    one_pass: BatchPass,
+    live: Bool[Tensor, "layer component"],
+    known: list[int],
+    first: int,
+    next_start: int,
+) -> AbstractContextManager[None]:
+    """Return a context in which only the `live` components run.
+
+    A hook gives the heads of the `known` layers their z. The next run needs the input of the block
+    `next_start` at every token.
     """
-    if live.all():
-        return nullcontext()
     model = one_pass.batch.model
-    blocks = list(model.blocks)
+    reading = live[:, :-1].clone()
+    reading[known] = False
+    last_reader = max([next_start, *reading.any(1).nonzero().flatten().tolist()])
     contexts = []
-    for layer, block in list(enumerate(blocks))[first:]:
-        contexts.append(projecting_only(model, block, live[layer]))
+    for layer, block in list(enumerate(model.blocks))[first:]:
+        contexts.append(projecting_only(model, block, reading[layer]))
         if (layer, HEADS) in one_pass.batch.source:
-            contexts.append(writing_only(block, live[layer], partial(_replaced, one_pass, layer)))
-    if not one_pass.edits_inside_mlps:
-        last_reader = max([next_start, *live.any(1).nonzero().flatten().tolist()])
-        contexts += [mlp_only_at(block, one_pass.read_cells) for block in blocks[last_reader:-1]]
+            replaced = partial(_replaced, one_pass, layer)
+            contexts.append(writing_only(block, live[layer, :-1], replaced))
+        has_mlp = bool(live[layer, -1])
+        is_trimmed = layer >= last_reader or not has_mlp
+        # `outcome_from` trims the last block.
+        if is_trimmed and layer < len(live) - 1 and not one_pass.edits_inside_mlps:
+            contexts.append(mlp_only_at(block, one_pass.read_cells, has_mlp))
     return all_of(contexts)
 
 
@@ -190,11 +207,8 @@ def _replaced(
     one_pass: BatchPass, layer: int, project: Callable[[Tensor], Tensor]
 ) -> tuple[Value, Value]:
     """Return what replaces a layer's z in each cell, and its output projection."""
-    source = one_pass.batch.source
-    key = layer, "projected heads"
-    if key not in source:
-        source[key] = project(source[layer, HEADS].flatten(1))[:, None]
-    return one_pass.replacement((layer, HEADS)), one_pass.replacement(key)
+    projected = one_pass.projected(layer, lambda z: project(z.flatten(1)))
+    return one_pass.replacement((layer, HEADS)), projected
 
 
 def outcome_from(

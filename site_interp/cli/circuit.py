@@ -34,7 +34,6 @@ class Circuit(PairOptions):
 
     def _work(self, loaded: Loaded) -> None:
         from site_interp.attribution.circuit_file import expected_bytes
-        from site_interp.attribution.node_worth import with_node_worth
         from site_interp.models.wiring import graph_of
 
         model = loaded.model
@@ -43,20 +42,10 @@ class Circuit(PairOptions):
         options = loaded.options | self.engine()
         searching: dict[str, Any] = {"size": self.size, "steps": self.steps, "limit": self.limit}
         circuit = si.find_circuit(model, pairs, **searching, **options)
-        assert circuit.ranking is not None
         saved = {"circuit.json": circuit.to_json().encode()}
         loaded.outputs.write(saved, tidy=True)  # now, so that a failing test does not lose the fit
 
-        options["limit"] = _TEST_PAIRS if isinstance(others, si.Task) else None
-        result = si.evaluate_circuit(model, others, circuit, by_node=False, **options)
-        print_wrapped(repr(result))
-        if len(circuit) > READABLE_EDGES:
-            print("A circuit of this size is hard to read. `site-interp explain` groups the heads.")
-        print(flush=True)
-        result = with_node_worth(model, others, result, **options)
-        total = len(circuit.ranking.order)
-        sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 4)}
-        curve = si.faithfulness(model, others, circuit.ranking, ks=sorted(sizes), **options)
+        result, curve = _tested(loaded, others, circuit)
 
         about = f"From {self.pairs}. The tests use {result.n} pairs that the search never saw."
         section = si.viz.circuit(result, curve, **loaded.marks)
@@ -83,3 +72,24 @@ class Circuit(PairOptions):
             pairs, others = split_pairs(pairs, min(len(pairs) // 4, _TEST_PAIRS), self.seed)
         require_usable(loaded.model, others, loaded.options)
         return pairs, others
+
+
+def _tested(loaded: Loaded, pairs: Any, circuit: "si.Circuit") -> tuple["si.CircuitResult", Any]:
+    """Print the circuit's tests, and return them with its nodes' worth and its ranking's curve."""
+    from site_interp.attribution.circuit_evaluation import circuit_tests, curve_at, held_out_edges
+    from site_interp.attribution.node_worth import with_node_worth
+
+    assert circuit.origin is not None
+    assert circuit.ranking is not None
+    options = loaded.options | {"limit": _TEST_PAIRS if isinstance(pairs, si.Task) else None}
+    setup = circuit.origin.setup_for(pairs, options, "evaluate_circuit")
+    with held_out_edges(loaded.model, pairs, setup) as made:
+        result = circuit_tests(*made, circuit, setup.seed)
+        print_wrapped(repr(result))
+        if len(circuit) > READABLE_EDGES:
+            print("A circuit of this size is hard to read. `site-interp explain` groups the heads.")
+        print(flush=True)
+        total = len(circuit.ranking.order)
+        sizes = {min(max(1, round(len(circuit) * 2**power)), total) for power in range(-3, 4)}
+        result = with_node_worth(*made, result)
+        return result, curve_at(*made, circuit.ranking, sorted(sizes), setup.seed)

@@ -122,7 +122,7 @@ class PairOptions(EditOptions):
             self._print_line_up(loaded, self.line_up - 1)
             return 0
         from site_interp.engine.jobs import running
-        from site_interp.models.linear_layers import packed_weights
+        from site_interp.models.packing import packed_weights
 
         with running(loaded.model, **self.engine()), packed_weights(loaded.model.blocks):
             work(loaded)

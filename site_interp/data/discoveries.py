@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # which imports its slow `stats` only at first use
 
 from site_interp.data.heads import head_name
 
@@ -15,7 +15,7 @@ def beyond_noise(p: pd.Series) -> pd.Series:
     A NaN is not significant, and does not count as a test.
     """
     tested = p.dropna().astype(float)
-    adjusted = pd.Series(stats.false_discovery_control(tested), tested.index)
+    adjusted = pd.Series(scipy.stats.false_discovery_control(tested), tested.index)
     return adjusted.reindex(p.index) < 0.05
 
 
@@ -42,7 +42,9 @@ def common_roles(roles: pd.DataFrame) -> pd.DataFrame:
                 own = has_role[tasks["kind"] == kind]
                 rest = has_role[tasks["kind"] != kind]
                 if len(rest):
-                    p = stats.hypergeom.sf(own.sum() - 1, len(tasks), has_role.sum(), len(own))
+                    p = scipy.stats.hypergeom.sf(
+                        own.sum() - 1, len(tasks), has_role.sum(), len(own)
+                    )
                     rows.append((*labels, kind, own.mean(), rest.mean(), p))
     columns = ["name", "layer", "head", "role", "among", "share", "others", "p"]
     frame = pd.DataFrame(rows, columns=columns)

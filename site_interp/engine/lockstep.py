@@ -33,7 +33,7 @@ from site_interp.engine.token_budget import within_memory
 from site_interp.errors import OptionError
 from site_interp.models.architecture import input_device
 from site_interp.models.hook_points import NamedHook
-from site_interp.models.linear_layers import packed_weights
+from site_interp.models.packing import packed_weights
 from site_interp.models.scored_tokens import shared_start, up_to_scored
 from site_interp.models.tokens import Prompter
 from site_interp.progress import progress_bar

@@ -43,7 +43,7 @@ from site_interp.models.architecture import input_device
 from site_interp.models.attention import fused_attention
 from site_interp.models.bridges import model_dtype
 from site_interp.models.hook_points import hooked
-from site_interp.models.linear_layers import fp32_logits
+from site_interp.models.logits import fp32_logits
 from site_interp.models.tokens import Tokens
 from site_interp.models.wrappers import without_idle_wrappers
 

@@ -3,21 +3,28 @@
 A product with a few rows spends most of its time reading the weight from memory. Nearly all
 checkpoints are stored in 16 bits, so a model in fp32 can be read at half the size without loss.
 FBGEMM, which torch ships, widens each number as it multiplies.
+
+Each call also has a fixed cost, which is as large as a small product's. So layers that read the
+same input, such as the projections to q, k and v, are held and multiplied as one weight.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+Weight = Float[Tensor, "d_out d_in"]
+Bias = Float[Tensor, " d_out"] | None
+Inputs = Float[Tensor, "*rows d_in"]
+Outputs = Float[Tensor, "*rows d_out"]
 _ROUTINES = ("linear_prepack_fp16", "linear_dynamic_fp16")
 _ROWS_AT_ONCE = 512
 _FP32_ROUNDING = 2**-24
 
 
-def fits_half(weight: Float[Tensor, "d_out d_in"]) -> bool:
+def fits_half(weight: Weight) -> bool:
     """Tell whether torch can hold this weight in fp16, with no more error than fp32's rounding.
 
     The routines are private to torch, so a release may lack them.
@@ -31,22 +38,74 @@ def fits_half(weight: Float[Tensor, "d_out d_in"]) -> bool:
     return bool(torch.stack(errors).norm() <= _FP32_ROUNDING * weight.norm())
 
 
-class TwoWays(NamedTuple):
-    """A linear layer as two functions. In 16 bits, each has a packed copy of the weight."""
+class HalfLayer(NamedTuple):
+    """One of some layers that are multiplied together."""
 
-    product: Callable[[Float[Tensor, "*rows d_in"]], Float[Tensor, "*rows d_out"]]
-    gradient: Callable[[Float[Tensor, "*rows d_out"]], Float[Tensor, "*rows d_in"]]
+    joined: "_Joined"
+    number: int
+
+    def output(self, x: Inputs) -> Outputs:
+        return self.joined.output(self.number, x)
 
 
-def in_fp16(weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, " d_out"] | None) -> TwoWays:
-    """Pack a weight that `fits_half`. The routine would clamp any other weight in place."""
+def in_fp16(weights: list[Weight], biases: list[Bias]) -> list[HalfLayer]:
+    """Pack layers that read the same input. Each weight must be one that `fits_half`."""
+    joined = _Joined(weights, biases)
+    return [HalfLayer(joined, number) for number in range(len(weights))]
 
-    # The Python layer around the routine would take as long as a small product does.
+
+class _Joined:
+    """The first layer that is called computes the outputs of all, which wait for their layers."""
+
+    def __init__(self, weights: list[Weight], biases: list[Bias]) -> None:
+        self.weights = weights
+        self._widths = list(map(len, weights))
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        pairs = zip(weights, biases, strict=True)
+        bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
+        self._product = _packed(weight, bias if bias.any() else None)
+        self.gradient = _packed(weight.T, None)
+        self._waiting: dict[int, Outputs] = {}
+        self._input: tuple[Inputs | None, int] = None, 0
+
+    def output(self, number: int, x: Inputs) -> Outputs:
+        # A hook may give one layer another input, or change the input in place.
+        known, version = self._input
+        if x is not known or x._version != version or number not in self._waiting:
+            has_gradient = x.requires_grad and torch.is_grad_enabled()
+            outputs = _Products.apply(x, self) if has_gradient else self.products(x)
+            self._waiting = dict(enumerate(outputs))
+        output = self._waiting.pop(number)
+        self._input = (x, x._version) if self._waiting else (None, 0)
+        return output
+
+    def products(self, x: Inputs) -> tuple[Outputs, ...]:
+        whole = self._product(x)
+        if len(self._widths) == 1:
+            return (whole,)
+        return tuple(torch.split_with_sizes_copy(whole, self._widths, -1))  # type: ignore[arg-type]
+
+
+class _Products(torch.autograd.Function):
+    """The products of joined layers, whose gradient reaches their input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Inputs, joined: _Joined) -> tuple[Outputs, ...]:
+        ctx.joined = joined
+        return joined.products(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Outputs) -> tuple[Inputs, None]:
+        whole = torch.cat(gradients, -1) if len(gradients) > 1 else gradients[0]
+        if torch.is_grad_enabled():  # a gradient of this gradient is wanted
+            return whole @ torch.cat(ctx.joined.weights), None
+        return ctx.joined.gradient(whole), None
+
+
+def _packed(weight: Weight, bias: Bias) -> Callable[[Inputs], Outputs]:
+    """Pack a weight. The routine would clamp in place any weight that does not fit fp16."""
+    held = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
     routine = torch.ops.quantized.linear_dynamic_fp16
+    # The Python layer around the routine would take as long as a small product does.
     multiply = getattr(routine, "_op", routine)
-
-    def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        held = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
-        return lambda x: multiply(x, held)
-
-    return TwoWays(packed(weight, bias), packed(weight.T, None))
+    return lambda x: multiply(x, held)

@@ -1,60 +1,45 @@
-"""How a frozen model's linear layers are computed: quickly, exactly, and in little memory.
+"""Computing a frozen model's linear layers quickly on a CPU.
 
-**On a CPU.** Torch's linear layer calls a BLAS library, which leaves half of an AMD processor idle.
-Torch also ships oneDNN, which does not, but has no backward pass for it. A frozen weight needs only
-the input's gradient, and that is the same routine on the weight's transpose. Both can read the
-weight where it lies. A long job that cannot change the weights also packs a copy into oneDNN's own
-layout, which gains most on a few rows. On an Intel processor torch's routine takes the gradient,
-since oneDNN is slower there on a transpose, above all where the width is a power of two. Without
-AVX-512, torch's routine also takes every product of many rows.
+Torch's linear layer calls a BLAS library, which leaves half of an AMD processor idle. Torch also
+ships oneDNN, which does not, but has no backward pass for it. A frozen weight needs only the
+input's gradient, and that is the same routine on the weight's transpose. Both can read the weight
+where it lies, or a packed copy of it (`packing.py`). On an Intel processor torch's routine takes
+the gradient, since oneDNN is slower there on a transpose, above all where the width is a power of
+two. Without AVX-512, torch's routine also takes every product of many rows.
 
-The choice follows a rule and is never timed, so that a seed gives the same bits each time.
-
-A fit of a few rows a step holds its copy in 16 bits where that loses nothing (`half_weights.py`).
-The routines of oneDNN are private to torch. If a release lacks one, torch's own product serves.
-
-**Logits** are computed in fp32. bf16 holds a logit of 20 only to the nearest 0.125, which is more
-than most heads add to it.
-
-**Offloaded and packed weights** are fetched or unpacked for one call. Autograd would hold on to
-each, and so to the whole model by the end of a pass. Instead, the call is made again in the
-backward pass.
+The choice follows a rule and is never timed, so that a seed gives the same bits each time. The
+routines of oneDNN are private to torch. If a release lacks one, torch's own product serves.
 """
 
 import math
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
-from transformer_lens.model_bridge import TransformerBridge
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from site_interp.models.architecture import own_weights, replaced_attribute
-from site_interp.models.bridges import model_dtype
-from site_interp.models.half_weights import TwoWays, fits_half, in_fp16
+from site_interp.models.architecture import replaced_attribute
+from site_interp.models.half_weights import HalfLayer
 
 Weight = Float[Tensor, "d_out d_in"]
 _SMALLEST = 2**16  # numbers in a weight; below that, the call costs more than it saves
-_PACKED_BYTES = 600 * 10**6  # the most that the packed copies may take
 _LARGEST_BLOCK = 2**25 - 2**16
 _PACKED_FOR_ROWS = 256
-_PACKED = "_site_interp_packed"
+PACKED = "_site_interp_packed"
+"""The attribute in which a layer has its packed copy."""
 # An older torch does not name the processor.
 _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ON_INTEL = "Intel" in _PROCESSOR.get("cpu_name", "")
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 48
-_FEW_ROWS_IF_PACKED = 128
+_FEW_ROWS_IF_SUITED = 320
 _ROUTINES = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 
 # oneDNN, and torch's wrapper of it, each keep a kernel of half a megabyte for every number of rows
@@ -62,7 +47,12 @@ _ROUTINES = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_sup
 for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_limit, "128")
 
-_AT_ONCE = 2**21  # weights that are widened at a time, so that no whole copy is held
+
+class TwoWays(NamedTuple):
+    """A linear layer as two functions, each of which may have a packed copy of the weight."""
+
+    product: Callable[[Float[Tensor, "*rows d_in"]], Float[Tensor, "*rows d_out"]]
+    gradient: Callable[[Float[Tensor, "*rows d_out"]], Float[Tensor, "*rows d_in"]]
 
 
 def suits_onednn(weight: Tensor) -> bool:
@@ -106,36 +96,9 @@ def fast_products(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def packed_weights(model: nn.Module, in_half: bool = False) -> Iterator[None]:
-    """Inside `fast_products`, hold packed copies of as many weights as there is room for.
-
-    Packing takes about as long as ten passes of one token. With `in_half`, a weight that fits 16
-    bits is held that way, with its transpose for the gradient. That takes longer to prepare.
-    """
-    room = _PACKED_BYTES
-    layers = []
-    for layer in model.modules():
-        if getattr(vars(layer).get("forward"), "func", None) is _forward:
-            room -= matrix_view(layer).numel() * (4 if in_half else matrix_view(layer).itemsize)
-            if room >= 0 and _PACKED not in vars(layer):
-                layers.append(layer)
-    with ExitStack() as stack:
-        with ThreadPoolExecutor(2) as threads:  # the routine for 16 bits uses only one core
-            copies = (
-                threads.map(_in_half, layers) if in_half else map(pack, map(matrix_view, layers))
-            )
-            for layer, packed in zip(layers, copies, strict=True):
-                stack.enter_context(replaced_attribute(layer, _PACKED, packed))
-        yield
-
-
-def _in_half(layer: Any) -> Weight | TwoWays:
-    weight, bias = matrix_view(layer).detach(), layer.bias
-    if weight.dtype == torch.bfloat16:
-        forward = partial(product, weight=pack(weight), bias=bias)
-        return TwoWays(forward, partial(product, weight=pack(weight.T)))
-    return in_fp16(weight, bias) if fits_half(weight) else pack(weight)
+def is_fast(layer: nn.Module) -> bool:
+    """Tell whether `fast_products` has taken over this layer."""
+    return getattr(vars(layer).get("forward"), "func", None) is _forward
 
 
 def pack(weight: Weight) -> Weight:
@@ -183,8 +146,7 @@ def gradient_only(x: Float[Tensor, "*rows d_in"], weight: Weight) -> Float[Tenso
 
 def _gradient(gradient: Float[Tensor, "*rows d_out"], weight: Weight) -> Tensor:
     """Take a gradient back through a weight that is not packed."""
-    # GPT-2 stores its weights transposed, which suits oneDNN as well as a packed weight does.
-    if _ON_INTEL or _suits_torch(gradient, weight.T.is_contiguous()) or not _has_onednn():
+    if _ON_INTEL or _suits_torch(gradient, weight.T) or not _has_onednn():
         return gradient @ weight
     return product(gradient.contiguous(), weight.T)
 
@@ -206,14 +168,13 @@ def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows
     if not usual or trains or _is_transformed():
         return type(layer).forward(layer, x)
     weight = matrix_view(layer)
-    packed = vars(layer).get(_PACKED, weight)
-    in_half = isinstance(packed, TwoWays)
-    if not in_half and _suits_torch(x, is_packed=packed is not weight):
+    packed = vars(layer).get(PACKED, weight)
+    if isinstance(packed, HalfLayer):
+        return packed.output(x)
+    if not isinstance(packed, TwoWays) and _suits_torch(x, packed):
         return type(layer).forward(layer, x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return _packed_product(x, packed, bias)
-    if in_half and x.dtype == torch.float32:
-        return _Product.apply(x, (weight, packed, bias))
     # In two dimensions oneDNN's result is no view, so that a hook may change it in place.
     rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, bias))
     return rows.view(*x.shape[:-1], -1)
@@ -225,11 +186,12 @@ def _packed_product(
     return packed.product(x) if isinstance(packed, TwoWays) else product(x, packed, bias)
 
 
-def _suits_torch(x: Float[Tensor, "*rows d_in"], is_packed: bool = False) -> bool:
+def _suits_torch(x: Float[Tensor, "*rows d_in"], weight: Weight) -> bool:
     """Tell whether torch's routine is as fast as oneDNN's on these rows."""
     if x.dtype == torch.bfloat16:  # for which torch calls oneDNN itself
-        return not is_packed
-    most = _FEW_ROWS_IF_PACKED if is_packed else _FEW_ROWS
+        return not weight.is_mkldnn
+    is_suited = weight.is_mkldnn or weight.is_contiguous()  # oneDNN is slow on a transpose
+    most = _FEW_ROWS_IF_SUITED if is_suited else _FEW_ROWS
     return not _HAS_AVX512 and x.numel() > most * x.shape[-1]
 
 
@@ -277,48 +239,3 @@ class _Product(torch.autograd.Function):
         if isinstance(ctx.packed, TwoWays):
             return ctx.packed.gradient(gradient), None
         return _gradient(gradient, ctx.weight), None
-
-
-@contextmanager
-def fp32_logits(model: TransformerBridge) -> Iterator[None]:
-    """Compute the logits in fp32. What follows them, such as Gemma's cap, then runs in fp32 too."""
-    layer = model.unembed.original_component
-    layer = getattr(layer, "base_layer", layer)  # an adapter adds its own part afterwards
-    if model_dtype(model).itemsize >= 4 or type(layer) is not nn.Linear:
-        yield
-        return
-    with layer.register_forward_hook(_unrounded):
-        yield
-
-
-def _unrounded(
-    layer: nn.Linear, args: tuple[Tensor, ...], rounded: Float[Tensor, "*rows vocab"]
-) -> Float[Tensor, "*rows vocab"]:
-    """Return the logits in fp32. Their gradient goes through the model's own product."""
-    weights = dict(own_weights(layer))
-    x = args[0].detach().float()
-    parts = weights["weight"].detach().split(max(1, _AT_ONCE // x.shape[-1]))
-    exact = torch.cat([nn.functional.linear(x, part.to(x)) for part in parts], dim=-1)
-    if "bias" in weights:
-        exact += weights["bias"].detach().to(x)
-    exact = exact.to(rounded.device)
-    return exact + (rounded - rounded.detach()) if rounded.requires_grad else exact
-
-
-def recompute_transient_weights(model: nn.Module) -> None:
-    for module in model.modules():
-        offloaded = any(w.is_meta and w.ndim > 1 for w in module.parameters(recurse=False))
-        if offloaded or parametrize.is_parametrized(module):
-            vars(module)["forward"] = partial(_recomputing, module.forward)
-
-
-def _recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)):
-        return forward(*args, **kwargs)
-
-    def call(*args: Any) -> Any:
-        with parametrize.cached():
-            return forward(*args, **kwargs)
-
-    with set_checkpoint_early_stop(False):  # a call that is cut short would not put its weight away
-        return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)

@@ -41,9 +41,9 @@ from site_interp.files import PathLike, require_path
 from site_interp.hub import advice, first_line
 from site_interp.models.architecture import execution_device, head_shape
 from site_interp.models.bridges import check_adapters, prepare, require_bridge
-from site_interp.models.linear_layers import recompute_transient_weights
 from site_interp.models.placement import DeviceMap, MaxMemory, dtype_name, placement
 from site_interp.models.tokens import Vocabulary, remember_tokenizer
+from site_interp.models.transient_weights import recompute_transient_weights
 from site_interp.progress import drawn_bar, say, shows_bars
 
 SUPPORTED = "Use a model of a family such as Llama, Mistral, Qwen3, Gemma-3 or GPT-2."

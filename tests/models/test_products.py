@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 import site_interp as si
 from site_interp.models import half_weights, linear_layers
-from site_interp.models.half_weights import TwoWays
+from site_interp.models.half_weights import HalfLayer
+from site_interp.models.packing import packed_weights
 from tests import tiny
 from tests.tiny import close
 
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("packed", [False, True, "in half"])
-@pytest.mark.parametrize("rows", [(1,), (3, 5), (2, 150), (0,)])
+@pytest.mark.parametrize("rows", [(1,), (3, 5), (2, 170), (0,)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("on_intel", "avx512"), [(False, True), (True, True), (False, False)])
 def test_outputs_and_gradients_of_both_orders(rows, packed, dtype, on_intel, avx512, monkeypatch):
@@ -42,19 +43,19 @@ def test_outputs_and_gradients_of_both_orders(rows, packed, dtype, on_intel, avx
     expected = results() if rows != (0,) else None
     with (
         linear_layers.fast_products(model),
-        linear_layers.packed_weights(model, packed == "in half") if packed else nullcontext(),
+        packed_weights(model, packed == "in half") if packed else nullcontext(),
     ):
         if expected is None:
             assert model[0](x).shape == (0, 257)
         else:
             step = model(x).grad_fn.next_functions[0][0]
-            by_onednn = avx512 or rows != (2, 150)
+            by_onednn = avx512 or rows != (2, 170)
             assert (
                 dtype != torch.float32 or (type(step).__name__ == "_ProductBackward") == by_onednn
             )
             for found, wanted in zip(results(), expected, strict=True):
                 close(found, wanted, 1e-5 if dtype == torch.float32 else 2e-2)
-    assert not any({"forward", linear_layers._PACKED} & vars(layer).keys() for layer in layers)
+    assert not any({"forward", linear_layers.PACKED} & vars(layer).keys() for layer in layers)
 
 
 def test_a_whole_fit_is_the_same_with_packed_weights(each, task, monkeypatch):
@@ -80,8 +81,8 @@ def output_and_gradient(model, rows=3):
 
 
 def held_in_half(model):
-    packed = (vars(layer).get(linear_layers._PACKED) for layer in model)
-    return sum(isinstance(weight, TwoWays) for weight in packed)
+    packed = (vars(layer).get(linear_layers.PACKED) for layer in model)
+    return sum(isinstance(weight, HalfLayer) for weight in packed)
 
 
 @pytest.mark.parametrize("rows", [1, 150])
@@ -101,12 +102,39 @@ def test_weights_are_held_in_half_only_where_that_loses_nothing(dtype, scale, ha
         weight *= scale
     before = [weight.clone() for weight in model.parameters()]
     expected = output_and_gradient(model, rows)
-    with linear_layers.fast_products(model), linear_layers.packed_weights(model, in_half=True):
+    with linear_layers.fast_products(model), packed_weights(model, in_half=True):
         assert held_in_half(model) == halved
         if scale <= 1:  # beyond which the tanh turns rounding into noise
             for found, wanted in zip(output_and_gradient(model, rows), expected, strict=True):
                 close(found, wanted, 1e-5)
     assert all(map(torch.equal, model.parameters(), before))
+
+
+@pytest.mark.parametrize("hook", [None, "new input", "input in place", "output in place"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
+def test_layers_that_read_one_input_are_joined_and_hooks_still_act(name, hook, monkeypatch):
+    monkeypatch.setattr(linear_layers, "_SMALLEST", 1)
+    model = tiny.pair_of(tiny.plain_model(tiny.CONFIGS[name]()).half().float()).model
+    q, k, v = (model.blocks[1].attn.submodules[kind].original_component for kind in "qkv")
+
+    def results():
+        x = torch.randn(2, 3, q.in_features, generator=torch.Generator()).requires_grad_()
+        given = x.tanh() * 1
+        outputs = [q(given).square()]
+        if hook == "input in place":
+            given.detach().mul_(2)
+        outputs.append(k(2 * given if hook == "new input" else given))
+        outputs.append(v(given).mul_(2) if hook == "output in place" else v(given))
+        y = torch.cat([*outputs, q(given)], -1)
+        (first,) = torch.autograd.grad(y.square().sum(), x, retain_graph=True)
+        (again,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return y, first, *torch.autograd.grad(again.sum(), x)
+
+    expected = results()
+    with linear_layers.fast_products(model), packed_weights(model, in_half=True):
+        assert len({vars(layer)[linear_layers.PACKED].joined for layer in (q, k, v)}) == 1
+        for found, wanted in zip(results(), expected, strict=True):
+            close(found, wanted)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +149,7 @@ def test_torchs_own_product_serves_where_a_private_routine_is_missing(space, nam
     monkeypatch.setattr(torch.ops, space, SimpleNamespace(**rest))
     model = layers_of(torch.bfloat16)
     expected = output_and_gradient(model)
-    with linear_layers.fast_products(model), linear_layers.packed_weights(model, in_half=True):
+    with linear_layers.fast_products(model), packed_weights(model, in_half=True):
         assert not held_in_half(model)
         for found, wanted in zip(output_and_gradient(model), expected, strict=True):
             close(found, wanted, 1e-5)
