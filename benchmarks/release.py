@@ -7,6 +7,7 @@ Each job runs in a process of its own, by turns under the two versions. A comman
 The other jobs are timed from when their model has loaded. The figures are medians over the rounds.
 """
 
+import compileall
 import io
 import os
 import statistics
@@ -104,6 +105,8 @@ def main(commit: str = "3cd1583", jobs: tuple[Literal[JOBS], ...] = JOBS, rounds
     with tempfile.TemporaryDirectory() as earlier:
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(earlier, filter="data")
+        for tree in (earlier, ROOT):  # as an installed package is
+            compileall.compile_dir(Path(tree, "site_interp"), quiet=1)
         for job in jobs:
             trees = [ROOT] if job in NEW else [earlier, ROOT]
             runs = [[measured(job, tree) for tree in trees] for _ in range(rounds)]

@@ -130,15 +130,15 @@ class BatchPass:
         values = self.batch.source[key]
         return values[self._source_rows.on(values)]
 
-    def projected(self, layer: int, project: Callable[[Value], Tensor]) -> Value:
+    def projected(self, key: Key, project: Callable[[Value], Tensor]) -> Value:
         """Return a layer's output projection of the replacement of its z, in each cell.
 
-        The batch keeps it for later passes, so `project` must always be the same function.
+        `key` is the layer and a name for `project`. The batch keeps the result under that key.
         """
+        layer, _ = key
         source = self.batch.source
         if (layer, HEADS) not in source:
             return project(self.replacement((layer, HEADS)))[:, None]
-        key = layer, "projected heads"
         if key not in source:
             source[key] = project(source[layer, HEADS])[:, None]
         return self.replacement(key)

@@ -134,11 +134,11 @@ def evaluate_circuit(
     circuit = circuit.on(model, allow_other_model=options.get("allow_other_model", allowed))
     assert circuit.origin is not None
     setup = circuit.origin.setup_for(pairs, options, "evaluate_circuit")
-    with running(model, token_budget, progress), held_out_edges(model, pairs, setup) as made:
+    with running(model, token_budget, progress), held_out_experiment(model, pairs, setup) as made:
         return circuit_tests(*made, circuit, setup.seed, draws, by_node)
 
 
-def held_out_edges(
+def held_out_experiment(
     model: TransformerBridge, pairs: Any, setup: Setup
 ) -> AbstractContextManager[tuple[Experiment, Wiring]]:
     """Make the experiment in which circuits are tested. Use it inside `running`."""
@@ -153,7 +153,7 @@ def circuit_tests(
     draws: int = RANDOM_DRAWS,
     by_node: bool = False,
 ) -> CircuitResult:
-    """Run the tests of `evaluate_circuit` in an experiment."""
+    """Run the tests of `evaluate_circuit` in an experiment. Use it inside `running`."""
     graph = wiring.graph
     kept = circuit.kept(graph).numpy()
     nodes = [node for node, row in graph.sources.items() if kept[row].any()]
@@ -202,7 +202,7 @@ def edge_curve(
     sizes = sorted({int(share * graph.n_edges) for share in SHARES}) if ks is None else list(ks)
     for size in sizes:
         require_size("Each of ks", size, graph, minimum=0)
-    with held_out_edges(model, pairs, setup) as made:
+    with held_out_experiment(model, pairs, setup) as made:
         return curve_at(*made, ranking, sizes, setup.seed, draws)
 
 

@@ -194,7 +194,8 @@ class EdgePass:
         streams = []
         with torch.no_grad():
             for layer in range(self.graph.n_layers):
-                total = self.one_pass.projected(layer, partial(self.wiring.heads_sum, layer))[:, 0]
+                heads_sum = partial(self.wiring.heads_sum, layer)
+                total = self.one_pass.projected((layer, "sum of heads"), heads_sum)[:, 0]
                 attended = stream + self.wiring.added_by_heads(layer, total).to(stream)
                 streams += [stream, stream if self.graph.parallel_attn_mlp else attended]
                 stream = attended + replacement((layer, MLP_OUT))[:, 0].to(stream)

@@ -25,7 +25,10 @@ PATCHED_NODES = 12
 
 
 def with_node_worth(experiment: Experiment, wiring: Wiring, result: CircuitResult) -> CircuitResult:
-    """Return the result with `nodes` filled in. The column `exact` marks the measured losses."""
+    """Return the result with `nodes` filled in. The column `exact` marks the measured losses.
+
+    Use it inside `running`.
+    """
     model = experiment.model
     kept = result.circuit.kept(wiring.graph).numpy()
     nodes = {node: row for node, row in wiring.graph.sources.items() if kept[row].any()}

@@ -4,9 +4,9 @@ A run leaves out all that cannot change its result:
 
 - It starts at the first block in which it differs from the run before it. The runs are sorted so
   that neighbours agree in as many blocks as possible, and the first one follows the unpatched run.
-- In the first block that a run changes, the heads give what they gave in the unpatched run.
+- If it changes nothing before that block, the block's heads give their unpatched z.
 - A head that is replaced at every token needs no query, key or value, and its replacement goes
-  through the output projection only once. An MLP that is replaced at every token is not run.
+  through the output projection only once. An MLP that is replaced at every token is skipped.
 - After the last head that still reads the prompt, MLPs run only at the tokens that a metric reads.
 """
 
@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from site_interp.attribution.batch import Batch
@@ -51,15 +51,15 @@ def columns(point: str) -> slice:
 
 def blending_hooks(
     one_pass: BatchPass,
-    weights: Float[Tensor, "#cell layer component"],
+    weights: Shaped[Tensor, "#cell layer component"],
     *,
     used: Bool[Tensor, "layer component"] | None = None,
     pinned: bool = False,
 ) -> list[NamedHook]:
     """Return hooks that move each component from its value towards its replacement, by its weight.
 
-    Patching has weights of 0 and 1, gates have fitted weights, and the gradient methods take the
-    slope by the weights.
+    Patching has boolean weights, gates have fitted weights, and the gradient methods take the slope
+    by the weights.
 
     Args:
         used: The components whose weights are not all zero, if that is known.
@@ -69,6 +69,11 @@ def blending_hooks(
     weights = weights.to(one_pass.batch.tree.device)
     weights = weights * one_pass.replaceable.on(weights)[:, None, None]
 
+    def replace(key: Key, chosen: Tensor, x: Tensor, hook: Any) -> Tensor:
+        # A skipped component gives zeros, from which an edit may make NaN. A blend would keep that.
+        replacement = one_pass.replacement(key).to(x)
+        return torch.where(chosen.to(x.device)[..., None], replacement, by_part(x)).view_as(x)
+
     def move(key: Key, weight: Tensor, x: Tensor, hook: Any) -> Tensor:
         live = by_part(x).float()
         start = one_pass.own(key).to(live) if pinned else live
@@ -77,8 +82,9 @@ def blending_hooks(
             value = value + (live - live.detach())  # which is zero, but carries the gradient
         return value.to(x.dtype).view_as(x)
 
+    change = replace if weights.dtype == torch.bool else move
     return [
-        (hook_name(layer, point), partial(move, (layer, point), row[:, columns(point)]))
+        (hook_name(layer, point), partial(change, (layer, point), row[:, columns(point)]))
         for layer, row in enumerate(weights.unbind(1))
         for point in COMPONENT_POINTS
         if used is None or used[layer, columns(point)].any()
@@ -113,17 +119,17 @@ def patched(
     found: dict[tuple[int, int], Tensor] = {}
     for members, block, next_block in chain:
         used = masks[members].any(1).any(0)
-        known = [] if used[:block].any() or batch.experiment.runs_whole else [block]
+        starts_unpatched = not used[:block].any() and not batch.experiment.runs_whole
         # Run r is case r % n_cases under member r // n_cases.
         runs = list(range(n_cases)) * len(members)
         for one_pass in batch.passes(runs, most_tokens=most_tokens):
             variants = members[one_pass.run // n_cases]
-            hooks = [_unpatched_heads(one_pass, layer) for layer in known]
+            hooks = [_unpatched_heads(one_pass, block)] if starts_unpatched else []
             hooks += blending_hooks(one_pass, masks[variants, groups[one_pass.token]], used=used)
             is_last = (variants == members[-1]).numpy()
             before = _keeping(one_pass, inputs, keys[block + 1 : next_block + 1], is_last)
             needed = live[variants.unique()].any(0)
-            with _computing_only(one_pass, needed, known, block, next_block):
+            with _computing_only(one_pass, needed, block, next_block, starts_unpatched):
                 outcome = outcome_from(block, one_pass, hooks, inputs, before)
             if one_pass.cases:
                 values = (read or batch.metric)(outcome, one_pass.cases).cpu().double()
@@ -176,18 +182,19 @@ def _unpatched_heads(one_pass: BatchPass, layer: int) -> NamedHook:
 def _computing_only(
     one_pass: BatchPass,
     live: Bool[Tensor, "layer component"],
-    known: list[int],
     first: int,
     next_start: int,
+    starts_unpatched: bool,
 ) -> AbstractContextManager[None]:
     """Return a context in which only the `live` components run.
 
-    A hook gives the heads of the `known` layers their z. The next run needs the input of the block
-    `next_start` at every token.
+    The next run needs the input of the block `next_start` at every token. If this run
+    `starts_unpatched`, a hook gives the heads of its `first` block their z.
     """
     model = one_pass.batch.model
     reading = live[:, :-1].clone()
-    reading[known] = False
+    if starts_unpatched:
+        reading[first] = False
     last_reader = max([next_start, *reading.any(1).nonzero().flatten().tolist()])
     contexts = []
     for layer, block in list(enumerate(model.blocks))[first:]:
@@ -195,11 +202,11 @@ def _computing_only(
         if (layer, HEADS) in one_pass.batch.source:
             replaced = partial(_replaced, one_pass, layer)
             contexts.append(writing_only(block, live[layer, :-1], replaced))
-        has_mlp = bool(live[layer, -1])
-        is_trimmed = layer >= last_reader or not has_mlp
+        needs_mlp = bool(live[layer, -1])
+        is_trimmed = layer >= last_reader or not needs_mlp
         # `outcome_from` trims the last block.
         if is_trimmed and layer < len(live) - 1 and not one_pass.edits_inside_mlps:
-            contexts.append(mlp_only_at(block, one_pass.read_cells, has_mlp))
+            contexts.append(mlp_only_at(block, one_pass.read_cells, needs_mlp))
     return all_of(contexts)
 
 
@@ -207,7 +214,7 @@ def _replaced(
     one_pass: BatchPass, layer: int, project: Callable[[Tensor], Tensor]
 ) -> tuple[Value, Value]:
     """Return what replaces a layer's z in each cell, and its output projection."""
-    projected = one_pass.projected(layer, lambda z: project(z.flatten(1)))
+    projected = one_pass.projected((layer, "projection of z"), lambda z: project(z.flatten(1)))
     return one_pass.replacement((layer, HEADS)), projected
 
 

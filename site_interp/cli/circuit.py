@@ -76,14 +76,18 @@ class Circuit(PairOptions):
 
 def _tested(loaded: Loaded, pairs: Any, circuit: "si.Circuit") -> tuple["si.CircuitResult", Any]:
     """Print the circuit's tests, and return them with its nodes' worth and its ranking's curve."""
-    from site_interp.attribution.circuit_evaluation import circuit_tests, curve_at, held_out_edges
+    from site_interp.attribution.circuit_evaluation import (
+        circuit_tests,
+        curve_at,
+        held_out_experiment,
+    )
     from site_interp.attribution.node_worth import with_node_worth
 
     assert circuit.origin is not None
     assert circuit.ranking is not None
     options = loaded.options | {"limit": _TEST_PAIRS if isinstance(pairs, si.Task) else None}
     setup = circuit.origin.setup_for(pairs, options, "evaluate_circuit")
-    with held_out_edges(loaded.model, pairs, setup) as made:
+    with held_out_experiment(loaded.model, pairs, setup) as made:
         result = circuit_tests(*made, circuit, setup.seed)
         print_wrapped(repr(result))
         if len(circuit) > READABLE_EDGES:

@@ -54,6 +54,27 @@ def in_fp16(weights: list[Weight], biases: list[Bias]) -> list[HalfLayer]:
     return [HalfLayer(joined, number) for number in range(len(weights))]
 
 
+def _has_gradient(x: Inputs) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+class _Call(NamedTuple):
+    """What a layer was called with. A hook may change any of it before the next layer's call."""
+
+    x: Inputs
+    values: Inputs
+    history: object
+    has_gradient: bool
+
+    @classmethod
+    def of(cls, x: Inputs) -> "_Call":
+        return cls(x, x.detach().clone(), x.grad_fn, _has_gradient(x))
+
+    def is_like(self, x: Inputs) -> bool:
+        is_same = x is self.x and x.grad_fn is self.history
+        return is_same and _has_gradient(x) == self.has_gradient and torch.equal(x, self.values)
+
+
 class _Joined:
     """The first layer that is called computes the outputs of all, which wait for their layers."""
 
@@ -66,17 +87,16 @@ class _Joined:
         self._product = _packed(weight, bias if bias.any() else None)
         self.gradient = _packed(weight.T, None)
         self._waiting: dict[int, Outputs] = {}
-        self._input: tuple[Inputs | None, int] = None, 0
+        self._call: _Call | None = None
 
     def output(self, number: int, x: Inputs) -> Outputs:
-        # A hook may give one layer another input, or change the input in place.
-        known, version = self._input
-        if x is not known or x._version != version or number not in self._waiting:
-            has_gradient = x.requires_grad and torch.is_grad_enabled()
-            outputs = _Products.apply(x, self) if has_gradient else self.products(x)
+        if not (number in self._waiting and self._call and self._call.is_like(x)):
+            outputs = _Products.apply(x, self) if _has_gradient(x) else self.products(x)
             self._waiting = dict(enumerate(outputs))
+            self._call = _Call.of(x) if len(outputs) > 1 else None
         output = self._waiting.pop(number)
-        self._input = (x, x._version) if self._waiting else (None, 0)
+        if not self._waiting:
+            self._call = None
         return output
 
     def products(self, x: Inputs) -> tuple[Outputs, ...]:
@@ -91,15 +111,17 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Inputs, joined: _Joined) -> tuple[Outputs, ...]:
-        ctx.joined = joined
+        # Keeping `joined`, which holds the outputs, would make a cycle that is never freed.
+        ctx.weights = joined.weights
+        ctx.gradient = joined.gradient
         return joined.products(x)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Outputs) -> tuple[Inputs, None]:
         whole = torch.cat(gradients, -1) if len(gradients) > 1 else gradients[0]
         if torch.is_grad_enabled():  # a gradient of this gradient is wanted
-            return whole @ torch.cat(ctx.joined.weights), None
-        return ctx.joined.gradient(whole), None
+            return whole @ torch.cat(ctx.weights), None
+        return ctx.gradient(whole), None
 
 
 def _packed(weight: Weight, bias: Bias) -> Callable[[Inputs], Outputs]:

@@ -47,7 +47,8 @@ def _hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 class _Wrapped(NamedTuple):
     """A wrapper that one of the model's own modules calls."""
 
-    siblings: dict[str, Any]
+    parent_table: dict[str, Any]
+    """The submodules of the module that calls the wrapper."""
     name: str
     wrapper: Any
     tables: list[dict[int, Any]]
@@ -55,7 +56,7 @@ class _Wrapped(NamedTuple):
 
     def is_idle(self) -> bool:
         attributes = vars(self.wrapper)
-        if any(self.tables) or self.siblings.get(self.name) is not self.wrapper:
+        if any(self.tables) or self.parent_table.get(self.name) is not self.wrapper:
             return False
         if "forward" in attributes or attributes.get("_use_processed_weights"):
             return False
@@ -75,11 +76,11 @@ def without_idle_wrappers(model: TransformerBridge) -> Iterator[None]:
                 stack.enter_context(replaced_attribute(norm, "use_native_layernorm_autograd", True))
         try:
             for own in idle:
-                own.siblings[own.name] = own.wrapper.original_component
+                own.parent_table[own.name] = own.wrapper.original_component
             yield
         finally:
             for own in idle:
-                own.siblings[own.name] = own.wrapper
+                own.parent_table[own.name] = own.wrapper
 
 
 def _wrappers(model: TransformerBridge) -> tuple[list[_Wrapped], list[Any]]:

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from jaxtyping import Float
 from transformer_lens import patching
 
 import site_interp as si
@@ -222,6 +223,26 @@ def test_pairs_under_an_edit_are_pairs_on_the_edited_model(model, reference, alo
     for method in ("patch", "integrated"):
         expected = si.attribute(tiny.pair_of(module, bos=True).model, PAIRS, method=method)
         close(table(si.attribute(model, PAIRS, method=method, edit=edit)), table(expected), 1e-3)
+
+
+@pytest.mark.parametrize("scope", ["last_prompt", "all"])
+@pytest.mark.parametrize("where", ["hook_mlp_out", "attn.hook_z"])
+def test_an_edit_that_is_undefined_at_zero_is_unharmed_by_skipped_components(model, where, scope):
+    def results(least_norm):
+        class Resized(si.Edit):
+            point = where
+            size: Float[torch.Tensor, "layer ..."]
+
+            @staticmethod
+            def apply(x, size):
+                return size * x / x.norm(dim=-1, keepdim=True).clamp(min=least_norm)
+
+        edit = Resized(size=torch.ones(2, *[1] * (1 + ("attn" in where))), scope=scope)
+        found = si.attribute(model, EVEN, method="patch", edit=edit, token_budget=64)
+        curve = si.faithfulness(model, EVEN, found, ks=[1, 5], token_budget=64)
+        return torch.cat([table(found), torch.tensor(curve["metric"].tolist())])
+
+    close(results(0), results(1e-9))
 
 
 def test_faithfulness_equals_the_plain_one(model, reference):

@@ -1,5 +1,6 @@
 """oneDNN's products give what torch's own do. Tiny models' weights are too small to reach them."""
 
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -110,7 +111,10 @@ def test_weights_are_held_in_half_only_where_that_loses_nothing(dtype, scale, ha
     assert all(map(torch.equal, model.parameters(), before))
 
 
-@pytest.mark.parametrize("hook", [None, "new input", "input in place", "output in place"])
+HOOKS = [None, "new input", "input in place", "its data", "its history", "peek", "output in place"]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
 def test_layers_that_read_one_input_are_joined_and_hooks_still_act(name, hook, monkeypatch):
     monkeypatch.setattr(linear_layers, "_SMALLEST", 1)
@@ -120,7 +124,14 @@ def test_layers_that_read_one_input_are_joined_and_hooks_still_act(name, hook, m
     def results():
         x = torch.randn(2, 3, q.in_features, generator=torch.Generator()).requires_grad_()
         given = x.tanh() * 1
+        if hook == "peek":
+            with torch.no_grad():
+                k(given)
         outputs = [q(given).square()]
+        if hook == "its data":
+            given.data.mul_(2)
+        if hook == "its history":
+            given.add_(x - x.detach())
         if hook == "input in place":
             given.detach().mul_(2)
         outputs.append(k(2 * given if hook == "new input" else given))
@@ -135,6 +146,15 @@ def test_layers_that_read_one_input_are_joined_and_hooks_still_act(name, hook, m
         assert len({vars(layer)[linear_layers.PACKED].joined for layer in (q, k, v)}) == 1
         for found, wanted in zip(results(), expected, strict=True):
             close(found, wanted)
+
+
+def test_outputs_that_no_layer_took_are_freed():
+    first, _, _ = half_weights.in_fp16([torch.ones(8, 8)] * 3, [None] * 3)
+    joined = weakref.ref(first.joined)
+    output = first.output(torch.ones(1, 8, requires_grad=True))
+    del first, _
+    assert output.requires_grad
+    assert joined() is None
 
 
 @pytest.mark.parametrize(
