@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import site_interp as si
+from site_interp.attribution import circuit_evaluation
 from site_interp.cli import main
 from site_interp.data.built_in_pairs import BUILT_IN_PAIRS
 from site_interp.data.held_out import new_pairs, split_pairs
@@ -145,17 +146,18 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr(si, "load_model", lambda *args, **options: tiny.pair("llama").model)
     calls = []
 
-    def watch(name):
-        job = getattr(si, name)
+    def watch(owner, name):
+        job = getattr(owner, name)
 
         def watched(model, pairs, *args, **options):
             calls.append((name, [pair[:2] for pair in pairs]))
             return job(model, pairs, *args, **options)
 
-        monkeypatch.setattr(si, name, watched)
+        monkeypatch.setattr(owner, name, watched)
 
-    for name in ("attribute", "faithfulness", "find_circuit", "evaluate_circuit"):
-        watch(name)
+    for name in ("attribute", "faithfulness", "find_circuit"):
+        watch(si, name)
+    watch(circuit_evaluation, "held_out_experiment")
 
     def run(name, rows, *flags):
         pd.DataFrame(rows, columns=Pair._fields).to_csv("pairs.csv", index=False)

@@ -103,7 +103,8 @@ class _Joined:
         whole = self._product(x)
         if len(self._widths) == 1:
             return (whole,)
-        return tuple(torch.split_with_sizes_copy(whole, self._widths, -1))  # type: ignore[arg-type]
+        split: Any = torch.split_with_sizes_copy  # whose type in torch is wrong
+        return tuple(split(whole, self._widths, -1))
 
 
 class _Products(torch.autograd.Function):

@@ -63,6 +63,9 @@ class Wiring:
         self._norms_attention = self._has("ln1.hook_in")
         self.shares_norm = self._norms_attention and not self._has("ln2.hook_in")
         self._multiplier = getattr(self.blocks[0], "residual_contribution_scale", 1)
+        parts = [block.attn.submodules.get(name) for block in self.blocks for name in "qkvo"]
+        layers = [getattr(part, "original_component", None) for part in parts]
+        self._forwards = {layer: layer.forward for layer in layers if layer is not None}
         attention = self.blocks[0].attn
         self._jointly_normed = {k for k in "qk" if has_joint_norm(attention, k, self.d_head)}
 
@@ -234,4 +237,6 @@ class Wiring:
     def _matrix(self, layer: int, name: str) -> tuple[Matrix, Bias]:
         d_in = self.graph.n_heads * self.d_head if name == "o" else self.model.cfg.d_model
         part = self.blocks[layer].attn.submodules[name].original_component
-        return matrix_of(part, d_in, self.dtype)
+        # Some layers must be run to find their matrix, even in a pass that skips them.
+        with replaced_attribute(part, "forward", self._forwards[part]):
+            return matrix_of(part, d_in, self.dtype)

@@ -60,7 +60,7 @@ class _Wrapped(NamedTuple):
             return False
         if "forward" in attributes or attributes.get("_use_processed_weights"):
             return False
-        owners = (getattr(h, "__self__", None) for h in self.wrapper._forward_pre_hooks.values())
+        owners = (getattr(h, "__self__", None) for h in attributes["_forward_pre_hooks"].values())
         return all(isinstance(owner, BlockBridge) for owner in owners)  # these serve `_SWITCHES`
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import site_interp as si
+from site_interp.attribution import circuit_evaluation
 from site_interp.cli import main
 from tests import planted, released, tiny
 from tests.attribution.test_scores import PAIRS
@@ -209,19 +210,19 @@ def test_the_diagram_has_every_edge_between_its_nodes(edges):
 def test_the_command_tests_on_pairs_that_the_search_never_saw(monkeypatch, capsys):
     monkeypatch.setattr(si, "load_model", lambda *args, **options: planted.pair().model)
     seen = {}
-    for name in ("find_circuit", "evaluate_circuit"):
-        real = getattr(si, name)
+    for owner, name in [(si, "find_circuit"), (circuit_evaluation, "held_out_experiment")]:
+        real = getattr(owner, name)
 
         def noting(model, pairs, *args, name=name, real=real, **options):
             seen[name] = set(pairs)
             return real(model, pairs, *args, **options)
 
-        monkeypatch.setattr(si, name, noting)
+        monkeypatch.setattr(owner, name, noting)
     pd.DataFrame(list(READING)).to_csv("pairs.csv", index=False)
     arguments = ["circuit", "pairs.csv", "--no-space", "--steps=2"]
     assert main(arguments) == 0
-    assert len(seen["evaluate_circuit"]) == 3
-    assert seen["find_circuit"] == set(READING) - seen["evaluate_circuit"]
+    assert len(seen["held_out_experiment"]) == 3
+    assert seen["find_circuit"] == set(READING) - seen["held_out_experiment"]
     assert set(si.Circuit.load("circuit/circuit.json").edges) == TRUE_EDGES
     assert pd.read_csv("circuit/tests.csv")["faithfulness"][0] == pytest.approx(1, abs=0.05)
     assert "Left running: 2 of 310 edges" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import transformers as tf
 import site_interp as si
 from site_interp.models.matrices import matrix_of
 from tests import tiny
-from tests.attribution.test_scores import PAIRS
+from tests.attribution.test_scores import EVEN, PAIRS
 from tests.reference import Reference
 
 QUIET = {"check": False, "progress": False}
@@ -81,11 +81,34 @@ def test_an_adapters_edges_are_those_of_the_merged_model(tmp_path):
     assert (found - expected).abs().sum() < 0.01 * (before - expected).abs().sum()
 
 
+class Unknown(torch.nn.Linear):
+    """A layer whose weights can be found only by running it."""
+
+
+def test_layers_of_an_unknown_kind_give_the_results_of_plain_ones():
+    """The prompts have one length, so a run skips all that it can."""
+
+    def results(kind):
+        module = tiny.plain_model()
+        for layer in module.model.layers.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.__class__ = kind
+        model = tiny.pair_of(module).model
+        circuit = si.find_circuit(model, EVEN, size=60, steps=2, **QUIET)
+        tested = si.evaluate_circuit(model, EVEN, circuit, draws=1, by_node=False)
+        return (
+            torch.tensor(tested.tests["metric"].tolist()),
+            si.attribute(model, EVEN, method="patch", **QUIET).heads,
+            si.attribute_edges(model, EVEN, **QUIET).scores,
+            si.patch_paths(model, EVEN, to=["a1.h0<k>", "logits"], **QUIET).heads,
+        )
+
+    for found, expected in zip(results(Unknown), results(torch.nn.Linear), strict=True):
+        tiny.close(found, expected, 1e-3)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_layer_of_an_unknown_kind_gives_its_weights_beside_a_large_bias(dtype):
-    class Unknown(torch.nn.Linear):
-        """A layer whose weights can be found only by running it."""
-
     layer = Unknown(64, 8).to(dtype).requires_grad_(False)
     layer.bias[::2] = 100
     weight, bias = matrix_of(layer, 64, dtype)

@@ -13,6 +13,7 @@ import pytest
 
 import site_interp as si
 from site_interp import files
+from site_interp.attribution import circuit_evaluation
 from site_interp.cli import main
 from site_interp.cli.outputs import Outputs
 from site_interp.engine import generation
@@ -158,7 +159,8 @@ def test_a_full_disk_is_found_before_the_model_is_loaded(loads, monkeypatch, cap
 
 def test_a_circuit_is_kept_when_its_tests_are_interrupted(monkeypatch):
     Path("a.csv").write_text(PAIRS)
-    monkeypatch.setattr(si, "evaluate_circuit", failing(errno.EINTR, KeyboardInterrupt))
+    interrupted = failing(errno.EINTR, KeyboardInterrupt)
+    monkeypatch.setattr(circuit_evaluation, "circuit_tests", interrupted)
     assert main(["circuit", "a.csv", "--steps=1", "--size=2"]) == 130
     assert len(si.Circuit.load("circuit/circuit.json")) == 2
 

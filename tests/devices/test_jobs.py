@@ -14,6 +14,8 @@ from site_interp.models.loading import to_bridge
 from tests import tiny
 
 PAIRS = [("Q: 12 cat\nA:", "Q: 34 cat\nA:", "s", "c"), ("Q: 123 a\nA:", "Q: 5 a\nA:", "c", "b")]
+EVEN = [("Q: 123:", "Q: 453:", "s", "c"), ("Q: 908:", "Q: 917:", "c", "b")]
+"""Where every token has a partner, a run skips whatever its result does not need."""
 FEW = {"limit": 3, "max_new_tokens": 3}
 LIGHT = {"n_shots": 2, "n_valid": 3}
 simulated = pytest.mark.skipif(tiny.DEVICE != "simulated", reason="a real device allows some")
@@ -91,9 +93,9 @@ def carded(model, task):
     return [*card.direct["logit"], *card.kinds["share"], *explorer.answers["metric_ablated"]]
 
 
-def circuit_tests(model, task):
-    circuit = si.find_circuit(model, PAIRS, size=5, steps=2)
-    return si.evaluate_circuit(model, PAIRS, circuit, draws=1).tests["metric"]
+def circuit_tests(pairs, size, model, task):
+    circuit = si.find_circuit(model, pairs, size=size, steps=2)
+    return si.evaluate_circuit(model, pairs, circuit, draws=1, by_node=size < 10).tests["metric"]
 
 
 JOBS = {
@@ -124,6 +126,7 @@ JOBS = {
     "hooks": hooked,
     "attach": attached,
     "patch": attributed(method="patch", metric="kl"),
+    "patch, even": lambda m, t: si.attribute(m, EVEN, method="patch").heads,
     "gradient": attributed(method="gradient", ablation="zero", metric="nll"),
     "integrated": attributed(ablation="mean", candidates=2),
     "gates": attributed(method="gates", direction="denoising"),
@@ -131,7 +134,8 @@ JOBS = {
     "explorer": carded,
     "edges": lambda m, t: si.attribute_edges(m, PAIRS, points=2, ablation="mean").scores,
     "paths": lambda m, t: si.patch_paths(m, PAIRS, to=["a1.h0<k>", "logits"]).heads,
-    "circuit": circuit_tests,
+    "circuit": functools.partial(circuit_tests, PAIRS, 5),
+    "circuit, even": functools.partial(circuit_tests, EVEN, 60),
     "whole answers": attributed(metric="answer_diff"),
     "attention": lambda m, t: (
         si.attribute_attention(m, PAIRS).to_frame().sort_values(["name", "at", "reads"])["score"]
