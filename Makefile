@@ -3,6 +3,7 @@ VENV ?= .venv
 # What pip is asked for. Name a version, or add an index, to choose a CPU-only or a CUDA build.
 TORCH ?= torch
 BIN := $(VENV)/bin
+INSTALLER ?= $(BIN)/pip
 
 .PHONY: demo quick test checks pytest test-all install tutorials
 
@@ -40,5 +41,5 @@ $(VENV)/.torch:
 	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/.torch
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALLER) install --quiet --editable '.[dev]'
 	touch $@
