@@ -15,8 +15,8 @@ PROMPTS = ["Q: cat\nA: cats\n\nQ: dog\nA:", "Q: cat\nA:", "one two three four fi
 @pytest.fixture
 def fused_calls(monkeypatch):
     calls = []
-    usual = attention._forward
-    monkeypatch.setattr(attention, "_forward", lambda *a, **k: calls.append(1) or usual(*a, **k))
+    usual = attention._fused_forward
+    monkeypatch.setattr(attention, "_fused_forward", lambda own: calls.append(1) or usual(own))
     return calls
 
 
@@ -24,13 +24,21 @@ def fused_calls(monkeypatch):
 def test_it_gives_the_bridges_own_heads(name, fused_calls):
     model = tiny.pair(name).model
     found = si.capture_heads(model, PROMPTS, bos=False)
-    assert bool(fused_calls) == (name in ("llama", "mistral", "mixtral", "qwen3"))
+    assert bool(fused_calls) == (name in ("gpt2", "llama", "mistral", "mixtral", "qwen3"))
     for prompt, heads in zip(PROMPTS, found, strict=True):
         cache = model.run_with_cache(torch.tensor([tiny.tokenizer().encode(prompt)]))[1]
         tiny.close(heads, torch.stack([cache[f"blocks.{i}.attn.hook_z"][0, -1] for i in (0, 1)]))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("switch", ["scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"])
+def test_an_unusual_gpt2_keeps_its_own_attention(switch, fused_calls):
+    config = tiny.CONFIGS["gpt2"]()
+    setattr(config, switch, True)
+    found = si.capture_heads(tiny.pair_of(tiny.plain_model(config)).model, PROMPTS)
+    assert found.isfinite().all() and not fused_calls
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3"])
 def test_every_hook_within_attention_acts_as_without_it(name, monkeypatch):
     model = tiny.pair(name).model
     points = [point for point in hook_points(model) if point.startswith("blocks.0.attn.")]
@@ -39,5 +47,5 @@ def test_every_hook_within_attention_acts_as_without_it(name, monkeypatch):
     assert "blocks.0.attn.hook_pattern" in points
 
     found = tiny.heads_under_each_hook(model, points, PROMPTS)
-    monkeypatch.setattr(attention, "_MODULES", ())
+    monkeypatch.setattr(attention, "_can_fuse", lambda own: False)
     tiny.close(found, tiny.heads_under_each_hook(model, points, PROMPTS))
