@@ -178,6 +178,12 @@ def test_attribute_scores_all_pairs_and_tests_a_ranking_of_half_on_the_rest(comm
     assert f"tested on {len(tested)} others" in Path("attribution/attribution.html").read_text()
 
 
+def test_circuit_never_tests_on_a_fitted_pair_with_its_sides_swapped(command):
+    status, ((_, fitted), (_, tested)) = command("circuit", MIRRORED, "--steps=1", "--size=3")
+    assert status == 0 and fitted and tested
+    assert not set(map(frozenset, fitted)) & set(map(frozenset, tested))
+
+
 def test_circuit_keeps_the_rows_that_share_a_clean_prompt_and_keeps_them_together(command):
     rows = [(clean, f"{clean[0]} {x}:", "s", "c") for clean, *_ in PAIRS for x in "kq"]
     status, ((_, fitted), (_, tested), *_) = command("circuit", rows, "--steps=1", "--size=3")
