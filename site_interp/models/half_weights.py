@@ -54,7 +54,7 @@ def in_fp16(weights: list[Weight], biases: list[Bias]) -> list[HalfLayer]:
     return [HalfLayer(joined, number) for number in range(len(weights))]
 
 
-def _has_gradient(x: Inputs) -> bool:
+def needs_gradient(x: Inputs) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
 
 
@@ -68,11 +68,11 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, x: Inputs) -> "_Call":
-        return cls(x, x.detach().clone(), x.grad_fn, _has_gradient(x))
+        return cls(x, x.detach().clone(), x.grad_fn, needs_gradient(x))
 
     def is_like(self, x: Inputs) -> bool:
         is_same = x is self.x and x.grad_fn is self.history
-        return is_same and _has_gradient(x) == self.has_gradient and torch.equal(x, self.values)
+        return is_same and needs_gradient(x) == self.has_gradient and torch.equal(x, self.values)
 
 
 class _Joined:
@@ -91,7 +91,7 @@ class _Joined:
 
     def output(self, number: int, x: Inputs) -> Outputs:
         if not (number in self._waiting and self._call and self._call.is_like(x)):
-            outputs = _Products.apply(x, self) if _has_gradient(x) else self.products(x)
+            outputs = _Products.apply(x, self) if needs_gradient(x) else self.products(x)
             self._waiting = dict(enumerate(outputs))
             self._call = _Call.of(x) if len(outputs) > 1 else None
         output = self._waiting.pop(number)

@@ -26,9 +26,8 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from site_interp.models.architecture import replaced_attribute
-from site_interp.models.half_weights import HalfLayer
+from site_interp.models.half_weights import HalfLayer, Weight, needs_gradient
 
-Weight = Float[Tensor, "d_out d_in"]
 _SMALLEST = 2**16  # numbers in a weight; below that, the call costs more than it saves
 _LARGEST_BLOCK = 2**25 - 2**16
 _PACKED_FOR_ROWS = 256
@@ -123,7 +122,7 @@ def linear(
     x: Float[Tensor, "*rows d_in"], weight: Weight, bias: Float[Tensor, " d_out"] | None = None
 ) -> Float[Tensor, "*rows d_out"]:
     """Compute a linear layer, by oneDNN where that is quicker and no gradient is wanted."""
-    if (x.requires_grad and torch.is_grad_enabled()) or not _suits_any_onednn(weight):
+    if needs_gradient(x) or not _suits_any_onednn(weight):
         return nn.functional.linear(x, weight, bias)
     return product(x.contiguous(), weight, bias)
 
@@ -173,7 +172,7 @@ def _forward(layer: Any, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows
         return packed.output(x)
     if not isinstance(packed, TwoWays) and _suits_torch(x, packed):
         return type(layer).forward(layer, x)
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not needs_gradient(x):
         return _packed_product(x, packed, bias)
     # In two dimensions oneDNN's result is no view, so that a hook may change it in place.
     rows = _Product.apply(x.reshape(-1, x.shape[-1]), (weight, packed, bias))
